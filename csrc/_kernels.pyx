@@ -1,0 +1,43 @@
+"""The kernels of pipeline_data.
+
+They form one extension, because a cimport across extensions breaks when the package is vendored.
+Every `def` checks its arguments and then runs `noexcept nogil` loops. The caller owns the outputs.
+"""
+
+cimport cython
+from libc.stdint cimport (
+    INT32_MAX,
+    INT64_MAX,
+    UINT32_MAX,
+    int32_t,
+    int64_t,
+    uint8_t,
+    uint16_t,
+    uint32_t,
+    uint64_t,
+)
+from libc.string cimport memset
+
+
+cdef extern from *:
+    # Cython needs only to know that this is an unsigned integer; the C compiler knows its width.
+    ctypedef unsigned long long uint128_t "unsigned __int128"
+    const char* PIPELINE_DATA_SOURCE_DIGEST
+
+SOURCE_DIGEST = PIPELINE_DATA_SOURCE_DIGEST.decode()
+
+
+cdef inline int require(bint condition, str rule) except -1:
+    if not condition:
+        raise ValueError(rule)
+    return 0
+
+
+include "permutation.pxi"
+include "mixture.pxi"
+include "locate.pxi"
+include "pcg64.pxi"
+include "assemble.pxi"
+include "descriptors.pxi"
+include "convert.pxi"
+include "read.pxi"

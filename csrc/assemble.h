@@ -1,0 +1,135 @@
+/* The AVX2 path of assemble.pxi: intrinsics and per-function targets, which Cython cannot say. */
+#ifndef PIPELINE_DATA_ASSEMBLE_H
+#define PIPELINE_DATA_ASSEMBLE_H
+
+#include <stdint.h>
+
+#define IGNORED_TARGET (-100)
+
+/* One row's outputs, NULL where unwanted, and the rule that ends its segments. */
+typedef struct {
+    int64_t *input_ids;
+    int64_t *targets;
+    int32_t *segment_ids;
+    int64_t *position_ids;
+    uint8_t *segment_ends; /* a bit for each position, the lowest first */
+    int64_t seq_len;
+    int64_t delimiter; /* -1: none */
+    int lookahead;     /* position i ends a segment if window[i + lookahead] is the delimiter */
+    int ignore_boundary_targets;
+} Row;
+
+/* How far a row is assembled, and the ids of the next position. */
+typedef struct {
+    int64_t done;
+    int32_t segment;
+    int32_t position;
+} Progress;
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+
+#define AVX2_INLINE static inline __attribute__((target("avx2"), always_inline))
+
+/* Indexed by which of eight positions end a segment: their ids, were the first at (0, 0), and
+ * then those of the ninth. The tables make the loop as fast for short documents as for long. */
+static uint8_t SEGMENTS[256][9], POSITIONS[256][9];
+
+static int set_up_avx2(void) {
+    for (int ends = 0; ends < 256; ends++) {
+        for (int i = 0; i < 8; i++) {
+            int is_end = ends >> i & 1;
+            SEGMENTS[ends][i + 1] = SEGMENTS[ends][i] + is_end;
+            POSITIONS[ends][i + 1] = is_end ? 0 : POSITIONS[ends][i] + 1;
+        }
+    }
+    return __builtin_cpu_supports("avx2");
+}
+
+AVX2_INLINE __m256i eight_bytes_as_int32(const uint8_t *bytes) {
+    return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+}
+
+AVX2_INLINE __m256i eight_tokens_as_int32(const char *tokens, int width) {
+    return width == 2 ? _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)tokens))
+                      : _mm256_loadu_si256((const __m256i *)tokens);
+}
+
+AVX2_INLINE __m256i four_tokens_as_int64(const char *tokens, int width) {
+    return width == 2 ? _mm256_cvtepu16_epi64(_mm_loadl_epi64((const __m128i *)tokens))
+                      : _mm256_cvtepu32_epi64(_mm_loadu_si128((const __m128i *)tokens));
+}
+
+AVX2_INLINE void store_eight_int64(int64_t *to, __m256i low, __m256i high) {
+    _mm256_storeu_si256((__m256i *)to, low);
+    _mm256_storeu_si256((__m256i *)(to + 4), high);
+}
+
+AVX2_INLINE __m256i low_as_int64(__m256i eight) {
+    return _mm256_cvtepi32_epi64(_mm256_castsi256_si128(eight));
+}
+
+AVX2_INLINE __m256i high_as_int64(__m256i eight) {
+    return _mm256_cvtepi32_epi64(_mm256_extracti128_si256(eight, 1));
+}
+
+AVX2_INLINE Progress assemble_eights(const Row row, const char *window, const int width) {
+    const __m256i delimiter = _mm256_set1_epi32((int32_t)row.delimiter);
+    const __m256i has_delimiter = _mm256_set1_epi32(row.delimiter >= 0 ? -1 : 0);
+    const __m256i ignored = _mm256_set1_epi64x(IGNORED_TARGET);
+    int32_t segment = 0, position = 0;
+    int64_t i = 0;
+    for (; i + 8 <= row.seq_len; i += 8) {
+        const char *inputs = window + i * width;
+        const __m256i marks = eight_tokens_as_int32(inputs + row.lookahead * width, width);
+        const __m256i is_end = _mm256_and_si256(_mm256_cmpeq_epi32(marks, delimiter), has_delimiter);
+        const int ends = _mm256_movemask_ps(_mm256_castsi256_ps(is_end));
+        const __m256i segments = eight_bytes_as_int32(SEGMENTS[ends]);
+        if (row.input_ids) {
+            store_eight_int64(row.input_ids + i, four_tokens_as_int64(inputs, width),
+                              four_tokens_as_int64(inputs + 4 * width, width));
+        }
+        if (row.targets) {
+            __m256i low = four_tokens_as_int64(inputs + width, width);
+            __m256i high = four_tokens_as_int64(inputs + 5 * width, width);
+            if (row.ignore_boundary_targets) {
+                low = _mm256_blendv_epi8(low, ignored, low_as_int64(is_end));
+                high = _mm256_blendv_epi8(high, ignored, high_as_int64(is_end));
+            }
+            store_eight_int64(row.targets + i, low, high);
+        }
+        if (row.segment_ids) {
+            _mm256_storeu_si256((__m256i *)(row.segment_ids + i),
+                                _mm256_add_epi32(segments, _mm256_set1_epi32(segment)));
+            segment += SEGMENTS[ends][8];
+        }
+        if (row.position_ids) {
+            const __m256i goes_on = _mm256_cmpeq_epi32(segments, _mm256_setzero_si256());
+            const __m256i carried = _mm256_and_si256(goes_on, _mm256_set1_epi32(position));
+            const __m256i ids = _mm256_add_epi32(eight_bytes_as_int32(POSITIONS[ends]), carried);
+            store_eight_int64(row.position_ids + i, low_as_int64(ids), high_as_int64(ids));
+            position = (position & -(ends == 0)) + POSITIONS[ends][8];
+        }
+        if (row.segment_ends) {
+            row.segment_ends[i / 8] = (uint8_t)ends;
+        }
+    }
+    return (Progress){i, segment, position};
+}
+
+/* Assembles all but the last `seq_len % 8` positions. */
+__attribute__((target("avx2")))
+static Progress assemble_avx2(const Row *row, const void *window, int width) {
+    return width == 2 ? assemble_eights(*row, window, 2) : assemble_eights(*row, window, 4);
+}
+
+#else
+
+static int set_up_avx2(void) { return 0; }
+
+static Progress assemble_avx2(const Row *row, const void *window, int width) {
+    return (Progress){0, 0, 0};
+}
+
+#endif
+#endif

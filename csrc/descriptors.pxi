@@ -1,0 +1,209 @@
+# The process's open token files: a ring of bounded size, shared by all readers and threads.
+#
+# A file is pinned while a thread reads it, and a pinned file is never closed.
+
+from libc.errno cimport EINTR, errno
+from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_path
+from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit
+from posix.stat cimport fstat, struct_stat
+from posix.unistd cimport close, pread
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+    int pthread_mutex_init(pthread_mutex_t*, const void*)
+    int pthread_mutex_lock(pthread_mutex_t*)
+    int pthread_mutex_unlock(pthread_mutex_t*)
+    int pthread_atfork(
+        void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil
+    )
+
+cdef extern from "linux_io.h" nogil:
+    void expect_random_reads(int descriptor)
+    void expect_read(int descriptor, int64_t num_bytes, int64_t offset_bytes)
+    bint read_if_cached(int descriptor, void* to, int64_t num_bytes, int64_t offset_bytes)
+
+cdef enum:
+    MAX_OPEN_FILES = 4096
+    MAX_HEAD_BYTES = 512
+
+cdef enum Outcome:  # positive outcomes are values of errno
+    OK = 0
+    SHORT_READ = -1
+    CHANGED = -2
+    BAD_ID = -3
+    BAD_PLACE = -4
+
+cdef struct File:
+    const char* path
+    int64_t size_bytes
+    int64_t header_bytes
+    int64_t head_bytes  # of the first tokens, which `head_checksum` covers
+    uint64_t head_checksum
+    int item_bytes
+    bint is_swapped
+    uint64_t id_limit
+    int slot  # in the ring, or -1
+    int descriptor
+    int pins
+
+cdef pthread_mutex_t ring_lock
+cdef File* ring[MAX_OPEN_FILES]
+cdef int ring_size = 1
+cdef int ring_hand = 0
+
+
+cdef void lock_ring() noexcept nogil:
+    pthread_mutex_lock(&ring_lock)
+
+
+cdef void unlock_ring() noexcept nogil:
+    pthread_mutex_unlock(&ring_lock)
+
+
+pthread_mutex_init(&ring_lock, NULL)
+pthread_atfork(lock_ring, unlock_ring, unlock_ring)  # so that no child inherits a held lock
+
+
+cdef uint64_t checksum_of(const uint8_t* data, Py_ssize_t num_bytes) noexcept nogil:
+    cdef uint64_t total = 0
+    cdef Py_ssize_t i
+    for i in range(num_bytes):
+        total += mix(GAMMA * (i << 8 | data[i]))
+    return total
+
+
+def checksum(bytes data not None):
+    """The checksum by which a reader knows a file's first tokens again."""
+    return checksum_of(<const uint8_t*><const char*>data, len(data))
+
+
+cdef int read_fully(int descriptor, void* to, int64_t num_bytes, int64_t offset) noexcept nogil:
+    cdef int64_t got, done = 0
+    while done < num_bytes:
+        got = pread(descriptor, <char*>to + done, num_bytes - done, offset + done)
+        if got > 0:
+            done += got
+        elif got == 0:
+            return SHORT_READ
+        elif errno != EINTR:
+            return errno
+    return OK
+
+
+cdef int check_unchanged(const File* file, int descriptor) noexcept nogil:
+    cdef struct_stat status
+    cdef uint8_t head[MAX_HEAD_BYTES]
+    cdef int outcome
+    if fstat(descriptor, &status) != 0:
+        return errno
+    if status.st_size != file.size_bytes:
+        return CHANGED
+    outcome = read_fully(descriptor, head, file.head_bytes, file.header_bytes)
+    if outcome == OK and checksum_of(head, file.head_bytes) != file.head_checksum:
+        return CHANGED
+    return outcome
+
+
+cdef int open_unchanged(const File* file, int* descriptor) noexcept nogil:
+    cdef int outcome
+    while True:
+        # O_NONBLOCK does nothing to a regular file, and keeps a pipe in its place from hanging us.
+        descriptor[0] = open_path(file.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
+        if descriptor[0] >= 0:
+            break
+        if errno != EINTR:
+            return errno
+    expect_random_reads(descriptor[0])
+    outcome = check_unchanged(file, descriptor[0])
+    if outcome != OK:
+        close(descriptor[0])
+    return outcome
+
+
+cdef int vacate(int slot) noexcept nogil:
+    """With the lock held, empty a slot. Returns the descriptor to close, or -1."""
+    cdef File* file = ring[slot]
+    if not file:
+        return -1
+    ring[slot] = NULL
+    file.slot = -1
+    return file.descriptor
+
+
+cdef int admit(File* file, int descriptor) noexcept nogil:
+    """With the lock held, pin `file` in the next slot that is not pinned, if there is one.
+
+    Returns the descriptor to close, or -1.
+    """
+    global ring_hand
+    cdef int evicted, _attempt
+    for _attempt in range(ring_size):
+        ring_hand = (ring_hand + 1) % ring_size
+        if not ring[ring_hand] or ring[ring_hand].pins == 0:
+            evicted = vacate(ring_hand)
+            ring[ring_hand] = file
+            file.slot, file.descriptor, file.pins = ring_hand, descriptor, 1
+            return evicted
+    return -1
+
+
+cdef int acquire(File* file, int* descriptor) noexcept nogil:
+    """Get a descriptor for `file`, which stays open until `release`."""
+    cdef int outcome, evicted = -1
+    cdef bint is_open
+    lock_ring()
+    is_open = file.slot >= 0
+    if is_open:
+        file.pins += 1
+        descriptor[0] = file.descriptor
+    unlock_ring()
+    if is_open:
+        return OK
+    outcome = open_unchanged(file, descriptor)  # slow on a network, so outside the lock
+    if outcome != OK:
+        return outcome
+    lock_ring()
+    if file.slot < 0:  # else another thread was quicker, and this descriptor serves one read
+        evicted = admit(file, descriptor[0])
+    unlock_ring()
+    if evicted >= 0:
+        close(evicted)
+    return OK
+
+
+cdef void release(File* file, int descriptor) noexcept nogil:
+    cdef bint is_kept
+    lock_ring()
+    is_kept = file.slot >= 0 and file.descriptor == descriptor
+    if is_kept:
+        file.pins -= 1
+    unlock_ring()
+    if not is_kept:
+        close(descriptor)
+
+
+cdef void forget(File* file) noexcept nogil:
+    """Close a file that no thread can read any more."""
+    cdef int descriptor
+    lock_ring()
+    descriptor = vacate(file.slot) if file.slot >= 0 else -1
+    unlock_ring()
+    if descriptor >= 0:
+        close(descriptor)
+
+
+cdef void fit_ring_to_limit() noexcept nogil:
+    """Take a quarter of `ulimit -n`, and leave the rest to the trainer."""
+    global ring_size
+    cdef rlimit limit
+    cdef int slot
+    if getrlimit(RLIMIT_NOFILE, &limit) != 0:
+        return
+    lock_ring()
+    ring_size = max(1, <int>min(limit.rlim_cur // 4, <uint64_t>MAX_OPEN_FILES))
+    for slot in range(ring_size, MAX_OPEN_FILES):
+        if ring[slot] and ring[slot].pins == 0:
+            close(vacate(slot))
+    unlock_ring()

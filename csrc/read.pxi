@@ -1,0 +1,229 @@
+# Reading many windows, as they are or straight on into the fields of a batch.
+#
+# Files are read, not mapped: a cold map fetches many times the bytes that it needs, grows the
+# resident size, and turns an I/O error into SIGBUS.
+
+from libc.errno cimport ENOMEM
+from libc.stdlib cimport calloc, free, malloc
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+    int pthread_create(pthread_t*, const void*, void* (*)(void*) noexcept nogil, void*)
+    int pthread_join(pthread_t, void**)
+
+cdef enum:
+    MAX_THREADS = 256
+    MAX_HINTS = 256
+    CACHE_LINE = 64
+
+cdef struct Share:  # one thread's rows of a call
+    File* files
+    Py_ssize_t num_files
+    const int64_t* file_of_row
+    const int64_t* offset_of_row
+    int64_t window_tokens
+    int width
+    uint8_t* windows  # where the windows stay, or NULL
+    const Row* first_row  # where their fields go, or NULL
+    Py_ssize_t row  # the next to read; after a failure, the one that failed
+    Py_ssize_t stop
+    Py_ssize_t hinted_stop
+    int outcome
+    int64_t bad_index
+    bint has_thread
+    pthread_t thread
+
+
+cdef inline File* place_of(const Share* share, Py_ssize_t row, int64_t* offset) noexcept nogil:
+    """The file of a row and its offset in bytes, or NULL if there is no such window."""
+    cdef int64_t index = share.file_of_row[row]
+    cdef int64_t token = share.offset_of_row[row]
+    if not 0 <= index < share.num_files:
+        return NULL
+    cdef File* file = &share.files[index]
+    cdef int64_t num_tokens = (file.size_bytes - file.header_bytes) // file.item_bytes
+    if not 0 <= token <= num_tokens - share.window_tokens:
+        return NULL
+    offset[0] = file.header_bytes + token * file.item_bytes
+    return file
+
+
+cdef void hint_rows_ahead(Share* share) noexcept nogil:
+    """Have the disk fetch the next rows all at once: no more than can keep their files open."""
+    cdef Py_ssize_t row
+    cdef int64_t offset
+    cdef int descriptor
+    cdef File* file
+    share.hinted_stop = min(share.stop, share.row + 1 + min(<int>MAX_HINTS, ring_size // 4))
+    for row in range(share.row + 1, share.hinted_stop):
+        file = place_of(share, row, &offset)
+        if file and acquire(file, &descriptor) == OK:
+            expect_read(descriptor, share.window_tokens * file.item_bytes, offset)
+            release(file, descriptor)
+
+
+cdef int read_window(Share* share, void* window, void* scratch) noexcept nogil:
+    cdef int64_t offset
+    cdef int descriptor
+    cdef File* file = place_of(share, share.row, &offset)
+    if not file:
+        return BAD_PLACE
+    cdef int outcome = acquire(file, &descriptor)
+    if outcome != OK:
+        return outcome
+    cdef int64_t num_bytes = share.window_tokens * file.item_bytes
+    cdef void* items = window if file.item_bytes == share.width else scratch
+    # A hint costs a system call even for cached data, so hints start at the first miss.
+    if share.row < share.hinted_stop:
+        outcome = read_fully(descriptor, items, num_bytes, offset)
+    elif not read_if_cached(descriptor, items, num_bytes, offset):
+        hint_rows_ahead(share)
+        outcome = read_fully(descriptor, items, num_bytes, offset)
+    release(file, descriptor)
+    if outcome != OK:
+        return outcome
+    share.bad_index = convert(file, items, share.window_tokens, window, share.width)
+    return OK if share.bad_index < 0 else BAD_ID
+
+
+cdef void* read_share(void* argument) noexcept nogil:
+    cdef Share* share = <Share*>argument
+    cdef int64_t window_bytes = share.window_tokens * share.width
+    cdef int64_t scratch_bytes = share.window_tokens * sizeof(uint64_t)
+    cdef uint8_t* scratch = <uint8_t*>malloc(scratch_bytes + CACHE_LINE + window_bytes)
+    if not scratch:
+        share.outcome = ENOMEM
+        return NULL
+    # Without `windows`, every row passes through this one place, which stays in the cache.
+    cdef uint8_t* window = scratch + scratch_bytes
+    window += -<size_t>window % CACHE_LINE
+    while share.row < share.stop:
+        if share.windows:
+            window = share.windows + share.row * window_bytes
+        if share.file_of_row[share.row] == -1:
+            memset(window, 0, window_bytes)
+        else:
+            share.outcome = read_window(share, window, scratch)
+            if share.outcome != OK:
+                break
+        if share.first_row:
+            assemble_row(share.first_row[0], share.row, window, share.width)
+        share.row += 1
+    free(scratch)
+    return NULL
+
+
+cdef void read_in_threads(Share* whole, int num_threads) noexcept nogil:
+    """Read all rows of `whole`, and leave the first failure in it."""
+    cdef Share shares[MAX_THREADS]
+    cdef int i
+    for i in range(num_threads):
+        shares[i] = whole[0]
+        shares[i].row = whole.stop * i // num_threads
+        shares[i].stop = whole.stop * (i + 1) // num_threads
+        if i > 0:
+            shares[i].has_thread = not pthread_create(
+                &shares[i].thread, NULL, read_share, &shares[i]
+            )
+    for i in range(num_threads):
+        if shares[i].has_thread:
+            pthread_join(shares[i].thread, NULL)
+        else:
+            read_share(&shares[i])
+        if whole.outcome == OK:
+            whole[0] = shares[i]
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class FileTable:
+    """Token files to read windows from, in tokens of `width` bytes. It opens them on demand.
+
+    Each of `entries` is (path, size_bytes, header_bytes, head_bytes, head_checksum, item_bytes,
+    is_swapped, id_limit).
+    """
+
+    cdef File* files
+    cdef Py_ssize_t num_files
+    cdef list paths  # owns what the files point to
+    cdef int64_t seq_len
+    cdef int width
+
+    def __cinit__(self, tuple entries not None, int64_t seq_len, int width):
+        cdef File* file
+        cdef bytes path
+        require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
+        require(width in (2, 4), "width must be 2 or 4")
+        self.seq_len, self.width, self.paths = seq_len, width, []
+        self.files = <File*>calloc(len(entries) + 1, sizeof(File))
+        if not self.files:
+            raise MemoryError()
+        for entry in entries:
+            file = &self.files[self.num_files]
+            (
+                path, file.size_bytes, file.header_bytes, file.head_bytes, file.head_checksum,
+                file.item_bytes, file.is_swapped, file.id_limit,
+            ) = entry
+            require(path is not None, "a file must have a path")
+            require(file.item_bytes in (1, 2, 4, 8), "item_bytes must be 1, 2, 4 or 8")
+            require(0 <= file.header_bytes <= file.size_bytes, "the header must be in the file")
+            require(0 <= file.head_bytes <= MAX_HEAD_BYTES, "head_bytes is out of range")
+            require(file.id_limit <= 1ULL << 8 * width, "every id must fit in the width")
+            self.paths.append(path)
+            file.path = path
+            file.slot = -1
+            self.num_files += 1
+        with nogil:
+            fit_ring_to_limit()
+
+    def __dealloc__(self):
+        cdef Py_ssize_t i
+        for i in range(self.num_files):
+            forget(&self.files[i])
+        free(self.files)
+
+    def read(
+        self,
+        const int64_t[::1] files not None,
+        const int64_t[::1] offsets not None,
+        uint8_t[:, ::1] windows,
+        Assembly assembly,
+        int num_threads,
+    ):
+        """Read each row's window into `windows` and `assembly`, either of which may be None.
+
+        File -1 gives zeros. Returns None, or (row, cause, detail) for the first row that failed:
+        "short", "changed", "id" with the index in the window, or "errno" with its value.
+        """
+        cdef Py_ssize_t num_rows = files.shape[0]
+        cdef Share whole
+        memset(&whole, 0, sizeof(whole))
+        require(offsets.shape[0] == num_rows, "there must be an offset for each file")
+        require(num_threads > 0, "num_threads must be positive")
+        if windows is not None:
+            whole.windows = first_of(windows, num_rows, (self.seq_len + 1) * self.width)
+            require(<size_t>whole.windows % self.width == 0, "windows misalign")
+        if assembly is not None:
+            require(
+                assembly.num_rows == num_rows and assembly.first_row.seq_len == self.seq_len,
+                "the assembly must have these rows and this seq_len",
+            )
+            whole.first_row = &assembly.first_row
+        if num_rows == 0:
+            return None
+        whole.files, whole.num_files = self.files, self.num_files
+        whole.file_of_row, whole.offset_of_row, whole.stop = &files[0], &offsets[0], num_rows
+        whole.window_tokens, whole.width = self.seq_len + 1, self.width
+        with nogil:
+            read_in_threads(&whole, min(num_threads, num_rows, <int>MAX_THREADS))
+        if whole.outcome == OK:
+            return None
+        if whole.outcome == BAD_PLACE:
+            raise IndexError(f"file {files[whole.row]} has no window at {offsets[whole.row]}")
+        if whole.outcome == BAD_ID:
+            return whole.row, "id", whole.bad_index
+        if whole.outcome < 0:
+            return whole.row, "short" if whole.outcome == SHORT_READ else "changed", 0
+        return whole.row, "errno", whole.outcome

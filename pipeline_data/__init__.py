@@ -1,0 +1,91 @@
+"""The data path for pipeline-parallel language-model training.
+
+Names are imported when they are first used, so that only those that need torch load it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .adapters.base import BaseSourceAdapter as BaseSourceAdapter
+    from .adapters.base import ShardableSourceAdapter as ShardableSourceAdapter
+    from .adapters.base import SourceContext as SourceContext
+    from .adapters.composite import SequentialSourceAdapter as SequentialSourceAdapter
+    from .adapters.composite import WeightedSourceAdapter as WeightedSourceAdapter
+    from .adapters.dataset import SourceDataset as SourceDataset
+    from .adapters.jsonl import JsonlSourceAdapter as JsonlSourceAdapter
+    from .errors import ExchangeError as ExchangeError
+    from .errors import PipelineDataError as PipelineDataError
+    from .errors import RecipeError as RecipeError
+    from .errors import StateError as StateError
+    from .errors import TokenFileError as TokenFileError
+    from .files.token_file import TokenFile as TokenFile
+    from .order.permutation import Permutation as Permutation
+    from .ownership import PPRankOwnedSampler as PPRankOwnedSampler
+    from .ownership import mpipe_owned_micros as mpipe_owned_micros
+    from .parallel.pipeline_loader import PipelineLoader as PipelineLoader
+    from .parallel.step_batch import StepBatch as StepBatch
+    from .parallel.topology import Topology as Topology
+    from .parallel.transposed_loader import TransposedLoader as TransposedLoader
+    from .samplers.chunk_by_node import (
+        DistributedSamplerChunkByNode as DistributedSamplerChunkByNode,
+    )
+    from .samplers.resumable import (
+        StatelessResumableDistributedSampler as StatelessResumableDistributedSampler,
+    )
+    from .tokens.batch import Batch as Batch
+    from .tokens.read_once import SAMPLES_PER_STEP as SAMPLES_PER_STEP
+    from .tokens.read_once import ReadOnceDataset as ReadOnceDataset
+    from .tokens.recipe import Phase as Phase
+    from .tokens.recipe import Recipe as Recipe
+    from .tokens.recipe import Source as Source
+    from .tokens.stream import Locations as Locations
+    from .tokens.stream import TokenStream as TokenStream
+
+__version__ = "0.1.0"
+
+_MODULE_OF = {
+    "BaseSourceAdapter": "adapters.base",
+    "ShardableSourceAdapter": "adapters.base",
+    "SourceContext": "adapters.base",
+    "SequentialSourceAdapter": "adapters.composite",
+    "WeightedSourceAdapter": "adapters.composite",
+    "SourceDataset": "adapters.dataset",
+    "JsonlSourceAdapter": "adapters.jsonl",
+    "ExchangeError": "errors",
+    "PipelineDataError": "errors",
+    "RecipeError": "errors",
+    "StateError": "errors",
+    "TokenFileError": "errors",
+    "TokenFile": "files.token_file",
+    "Permutation": "order.permutation",
+    "PPRankOwnedSampler": "ownership",
+    "mpipe_owned_micros": "ownership",
+    "PipelineLoader": "parallel.pipeline_loader",
+    "StepBatch": "parallel.step_batch",
+    "Topology": "parallel.topology",
+    "TransposedLoader": "parallel.transposed_loader",
+    "DistributedSamplerChunkByNode": "samplers.chunk_by_node",
+    "StatelessResumableDistributedSampler": "samplers.resumable",
+    "Batch": "tokens.batch",
+    "SAMPLES_PER_STEP": "tokens.read_once",
+    "ReadOnceDataset": "tokens.read_once",
+    "Phase": "tokens.recipe",
+    "Recipe": "tokens.recipe",
+    "Source": "tokens.recipe",
+    "Locations": "tokens.stream",
+    "TokenStream": "tokens.stream",
+}
+
+__all__ = list(_MODULE_OF)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f".{_MODULE_OF[name]}", __name__)
+    return globals().setdefault(name, getattr(module, name))

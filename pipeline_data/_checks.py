@@ -1,0 +1,72 @@
+"""Argument checks that all parts share. An error gives the rule, then the value."""
+
+import difflib
+import math
+import numbers
+import operator
+from collections.abc import Collection
+from typing import Any
+
+INT64_MAX = 2**63 - 1
+
+
+def integer(
+    name: str,
+    value: Any,
+    minimum: int | None = 0,
+    maximum: int | None = None,
+    *,
+    error: type[Exception] = ValueError,
+) -> int:
+    """`value` as an int within bounds. NumPy's integers pass; 2.5, 2.0 and True do not."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if minimum is not None and number < minimum:
+        raise error(f"{name} must be at least {minimum}, not {number}.")
+    if maximum is not None and number > maximum:
+        raise error(f"{name} must be at most {maximum}, not {number}.")
+    return number
+
+
+def index(name: str, value: Any, size: int, *, error: type[Exception] = ValueError) -> int:
+    """`value` as one of 0 to `size - 1`: a rank, a slot, a row."""
+    number = integer(name, value, None)
+    if not 0 <= number < size:
+        raise error(f"{name} must be from 0 to {size - 1}, not {number}.")
+    return number
+
+
+def amount(name: str, value: Any, *, error: type[Exception] = ValueError) -> int | float:
+    """`value` as a finite int or float that is not negative: a weight, a time."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    number = int(value) if isinstance(value, numbers.Integral) else float(value)
+    if not 0 <= number < math.inf:
+        raise error(f"{name} must be finite and at least 0, not {number}.")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool. The string "false" would be true, so only true and false pass."""
+    if value not in (True, False):
+        raise TypeError(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+def one_of(
+    name: str, value: Any, choices: Collection[str], *, error: type[Exception] = ValueError
+) -> str:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(repr(choice) for choice in choices)
+        raise error(f"{name} must be one of {listed}, not {value!r}.{nearest(value, choices)}")
+    return value
+
+
+def nearest(word: object, choices: Collection[str]) -> str:
+    """A sentence that offers the choice nearest to a misspelt word, or nothing."""
+    matches = difflib.get_close_matches(str(word).lower(), list(choices), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

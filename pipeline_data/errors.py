@@ -1,0 +1,21 @@
+"""The errors of pipeline_data. Each names its cause and, where there is one, the cure."""
+
+
+class PipelineDataError(Exception):
+    """The base of the errors below."""
+
+
+class TokenFileError(PipelineDataError, ValueError):
+    """A token file is missing, foreign, damaged or changed."""
+
+
+class RecipeError(PipelineDataError, ValueError):
+    """A recipe contradicts itself, its files or the parallel layout."""
+
+
+class StateError(PipelineDataError, ValueError):
+    """A saved state does not belong to what it is loaded into."""
+
+
+class ExchangeError(PipelineDataError):
+    """Ranks disagree, or another rank has failed, left or not answered in time."""

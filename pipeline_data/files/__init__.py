@@ -1,0 +1,1 @@
+"""Token files: finding them, telling their formats, reading and writing them."""

@@ -1,0 +1,1 @@
+"""Which window comes when. Integer arithmetic only, and no I/O."""

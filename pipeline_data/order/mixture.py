@@ -1,0 +1,71 @@
+"""Which source each sample draws, so that every prefix is within 2 samples of each weight."""
+
+import heapq
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _checks
+from .._native import kernels
+
+_SCALE = 2**62
+
+
+class Mixture:
+    """An exact, endless interleaving of named sources, which are numbered as `weights` lists them.
+
+    Weights 2 for "a" and 1 for "b" give a b a, a b a, and so on. The order of listing changes
+    only the numbers.
+    """
+
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self.weights = _whole_weights(weights)
+        self.tree = _huffman_tree(self.weights)
+
+    def draws(self, first_sample: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each of `count` samples: its source, and how many earlier samples drew that."""
+        sources, earlier = np.empty((2, count), np.int64)
+        kernels.mixture_draws(self.tree, first_sample, len(self.weights), sources, earlier)
+        return sources, earlier
+
+    def counts(self, num_samples: int) -> NDArray[np.int64]:
+        """How many of the first `num_samples` samples draw each source."""
+        counts = np.empty(len(self.weights), np.int64)
+        kernels.mixture_counts(self.tree, num_samples, counts, np.empty(len(self.tree), np.int64))
+        return counts
+
+
+def _whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
+    """Whole numbers in lowest terms. A common factor has no effect on the order."""
+    checked = [_checks.amount(f"the weight of {name!r}", w) for name, w in weights.items()]
+    if not any(checked):
+        raise ValueError("At least one weight must be above 0.")
+    whole = [int(weight) for weight in checked]
+    if whole != checked or sum(whole) > _checks.INT64_MAX:
+        exact = [Fraction(weight) for weight in checked]
+        total = sum(exact)
+        whole = [max(1, weight * _SCALE // total) if weight else 0 for weight in exact]
+    divisor = math.gcd(*whole)
+    return {name: weight // divisor for name, weight in zip(weights, whole, strict=True)}
+
+
+def _huffman_tree(weights: dict[str, int]) -> NDArray[np.int64]:
+    """Rows of (left, right, left weight, weight), the root last; source `s` is the child `~s`."""
+    heap = [
+        (weight, name, ~source) for source, (name, weight) in enumerate(weights.items()) if weight
+    ]
+    if len(heap) == 1:
+        weight, _, leaf = heap[0]
+        return np.array([(leaf, leaf, weight, weight)], np.int64)
+    heapq.heapify(heap)
+    nodes: list[tuple[int, int, int, int]] = []
+    while len(heap) > 1:
+        left_weight, left_name, left = heapq.heappop(heap)
+        right_weight, right_name, right = heapq.heappop(heap)
+        weight = left_weight + right_weight
+        heapq.heappush(heap, (weight, min(left_name, right_name), len(nodes)))
+        nodes.append((left, right, left_weight, weight))
+    return np.array(nodes, np.int64)

@@ -1,0 +1,1 @@
+"""Loaders that share the reading among the ranks of a pipeline."""

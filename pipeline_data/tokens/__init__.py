@@ -1,0 +1,1 @@
+"""Order and files together: recipes, streams and batches."""

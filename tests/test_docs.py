@@ -1,0 +1,61 @@
+"""Runs the examples of every page, in order, in an empty folder.
+
+A `python` block is run; those that follow each other share one process. A block marked
+`file=NAME` is saved under that name. A block marked `sh run` is run by bash.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *ROOT.glob("BUILD.md"), *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def blocks_to_run(page):
+    blocks = BLOCK.findall(page.read_text())
+    return [
+        (info, body) for info, body in blocks if re.fullmatch(r"python|sh run|.* file=.*", info)
+    ]
+
+
+def run(command, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT)}
+    result = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=240
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", filter(blocks_to_run, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    script = ""
+    for info, body in [*blocks_to_run(page), ("sh run", "")]:
+        if info == "python":
+            script += body
+        elif info == "sh run":
+            (tmp_path / "example.py").write_text(script)
+            run(["bash", "-euo", "pipefail", "-c", f"python example.py\n{body}"], tmp_path)
+            script = ""
+        else:
+            file = tmp_path / info.partition(" file=")[2]
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(body)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = BLOCK.sub("", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
