@@ -1,28 +1,26 @@
-"""The extension. All other metadata is in pyproject.toml."""
+"""Has pip compile the extension just as tools/build.py does. The metadata is in pyproject.toml."""
 
-import os
 import runpy
+import tempfile
+from pathlib import Path
 
-from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
-digest = runpy.run_path("pipeline_data/_native.py")["source_digest"]()
 
-extension = Extension(
-    "pipeline_data._kernels",
-    ["csrc/_kernels.pyx"],
-    include_dirs=["csrc"],
-    define_macros=[("PIPELINE_DATA_SOURCE_DIGEST", f'"{digest}"')],
-    # -fwrapv: wrong tables may overflow an index, which is then refused rather than undefined.
-    extra_compile_args=["-O3", "-fwrapv", "-pthread"],
-    extra_link_args=["-pthread"],
+class BuildKernels(build_ext):  # type: ignore[misc]
+    def build_extension(self, extension: Extension) -> None:
+        script = runpy.run_path("tools/build.py")
+        output = Path(self.get_ext_fullpath(extension.name))
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                script["compile_extension"](script["_builds"].read_sources(), Path(scratch), output)
+        except script["BuildError"] as error:
+            raise CompileError(str(error)) from None
+
+
+setup(
+    ext_modules=[Extension("pipeline_data._kernels", sources=[])],
+    cmdclass={"build_ext": BuildKernels},
 )
-directives = {
-    "language_level": 3,
-    "boundscheck": os.environ.get("PIPELINE_DATA_BOUNDSCHECK") == "1",
-    "wraparound": False,
-    "cdivision": True,
-    "initializedcheck": False,
-}
-
-setup(ext_modules=cythonize([extension], compiler_directives=directives, quiet=True))
