@@ -2,8 +2,8 @@
 #
 # A file is pinned while a thread reads it, and a pinned file is never closed.
 
-from libc.errno cimport EINTR, errno
-from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_path
+from libc.errno cimport EINTR, EMFILE, errno
+from posix.fcntl cimport F_SETFL, O_CLOEXEC, O_NONBLOCK, O_RDONLY, fcntl, open as open_path
 from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close, pread
@@ -109,12 +109,13 @@ cdef int check_unchanged(const File* file, int descriptor) noexcept nogil:
 cdef int open_unchanged(const File* file, int* descriptor) noexcept nogil:
     cdef int outcome
     while True:
-        # O_NONBLOCK does nothing to a regular file, and keeps a pipe in its place from hanging us.
+        # O_NONBLOCK keeps a pipe in the file's place from hanging us.
         descriptor[0] = open_path(file.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
         if descriptor[0] >= 0:
             break
         if errno != EINTR:
             return errno
+    fcntl(descriptor[0], F_SETFL, 0)  # a file system that honours the flag may refuse to wait
     expect_random_reads(descriptor[0])
     outcome = check_unchanged(file, descriptor[0])
     if outcome != OK:
@@ -130,6 +131,27 @@ cdef int vacate(int slot) noexcept nogil:
     ring[slot] = NULL
     file.slot = -1
     return file.descriptor
+
+
+cdef bint close_idle_files(int first_slot) noexcept nogil:
+    """With the lock held, close the files that are not pinned. True if there was one."""
+    cdef bint has_closed = False
+    cdef int slot
+    for slot in range(first_slot, MAX_OPEN_FILES):
+        if ring[slot] and ring[slot].pins == 0:
+            close(vacate(slot))
+            has_closed = True
+    return has_closed
+
+
+cdef bint give_way() noexcept nogil:
+    """The trainer needs more than its share of descriptors. False if we have none left to give."""
+    global ring_size
+    lock_ring()
+    cdef bint has_given = close_idle_files(0) or ring_size > 1
+    ring_size = max(1, ring_size // 2)
+    unlock_ring()
+    return has_given
 
 
 cdef int admit(File* file, int descriptor) noexcept nogil:
@@ -162,6 +184,8 @@ cdef int acquire(File* file, int* descriptor) noexcept nogil:
     if is_open:
         return OK
     outcome = open_unchanged(file, descriptor)  # slow on a network, so outside the lock
+    while outcome == EMFILE and give_way():
+        outcome = open_unchanged(file, descriptor)
     if outcome != OK:
         return outcome
     lock_ring()
@@ -198,12 +222,9 @@ cdef void fit_ring_to_limit() noexcept nogil:
     """Take a quarter of `ulimit -n`, and leave the rest to the trainer."""
     global ring_size
     cdef rlimit limit
-    cdef int slot
     if getrlimit(RLIMIT_NOFILE, &limit) != 0:
         return
     lock_ring()
     ring_size = max(1, <int>min(limit.rlim_cur // 4, <uint64_t>MAX_OPEN_FILES))
-    for slot in range(ring_size, MAX_OPEN_FILES):
-        if ring[slot] and ring[slot].pins == 0:
-            close(vacate(slot))
+    close_idle_files(ring_size)
     unlock_ring()

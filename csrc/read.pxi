@@ -166,7 +166,7 @@ cdef class FileTable:
                 path, file.size_bytes, file.header_bytes, file.head_bytes, file.head_checksum,
                 file.item_bytes, file.is_swapped, file.id_limit,
             ) = entry
-            require(path is not None, "a file must have a path")
+            require(path is not None and 0 not in path, "a path must be bytes other than NUL")
             require(file.item_bytes in (1, 2, 4, 8), "item_bytes must be 1, 2, 4 or 8")
             require(0 <= file.header_bytes <= file.size_bytes, "the header must be in the file")
             require(0 <= file.head_bytes <= MAX_HEAD_BYTES, "head_bytes is out of range")

@@ -1,0 +1,114 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline_data._native import kernels
+
+from .. import oracles
+from .support import OUTPUTS, UNTOUCHED, int64, outputs_for
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+both_widths = pytest.mark.parametrize("dtype", [np.uint16, np.uint32])
+
+
+def check(windows, delimiter, opens=False, ignore=False, wanted=OUTPUTS):
+    """Assemble into every other row, so that a write outside a row shows."""
+    num_rows, seq_len = len(windows), windows.shape[1] - 1
+    rule = {"bos" if opens else "eot": None if delimiter == -1 else delimiter}
+    expected = oracles.fields(windows, **rule, ignore_boundary_targets=ignore)
+    is_end = oracles.fields(windows, **rule, ignore_boundary_targets=True)["targets"] == -100
+    expected["segment_ends"] = np.packbits(is_end, axis=1, bitorder="little")
+
+    outputs = outputs_for(2 * num_rows + 1, seq_len)
+    rows = int64(range(2 * num_rows - 1, 0, -2))
+    given_outputs = [outputs[name] if name in wanted else None for name in OUTPUTS]
+    assembly = kernels.Assembly(2 * num_rows + 1, seq_len, delimiter, opens, ignore, *given_outputs)
+    assembly.fill(windows.view(np.uint8), rows)
+    for name in wanted:
+        assert np.array_equal(outputs[name][rows], expected[name]), name
+        assert (outputs[name][::2] == UNTOUCHED).all(), name
+
+
+def test_the_worked_example_holds_for_kernel_and_oracle():
+    windows = np.array([[1, 2, 9, 3, 4, 5]], np.uint16)
+    by_end = oracles.fields(windows, eot=9, ignore_boundary_targets=True)
+    assert [field[0].tolist() for field in by_end.values()] == [
+        [1, 2, 9, 3, 4],
+        [2, 9, -100, 4, 5],
+        [0, 0, 0, 1, 1],
+        [0, 1, 2, 0, 1],
+    ]
+    by_start = oracles.fields(windows, bos=9, ignore_boundary_targets=True)
+    assert [field[0].tolist() for field in by_start.values()] == [
+        [1, 2, 9, 3, 4],
+        [2, -100, 3, 4, 5],
+        [0, 0, 1, 1, 1],
+        [0, 1, 0, 1, 2],
+    ]
+    check(windows, 9, opens=False, ignore=True)
+    check(windows, 9, opens=True, ignore=True)
+
+
+@both_widths
+@given(
+    seq_len=st.integers(1, 300),
+    num_rows=st.integers(0, 4),
+    density=st.sampled_from([0, 0.01, 0.1, 0.5, 1]),
+    opens=st.booleans(),
+    ignore=st.booleans(),
+    seed=st.integers(0, 2**32),
+)
+def test_fields_equal_the_oracle(dtype, seq_len, num_rows, density, opens, ignore, seed):
+    rng = np.random.default_rng(seed)
+    top = np.iinfo(dtype).max
+    windows = rng.integers(0, top, (num_rows, seq_len + 1), dtype, endpoint=True)
+    delimiter = int(rng.choice([0, 7, top // 2 + 1, top]))
+    windows[rng.random(windows.shape) < density] = delimiter
+    check(windows, delimiter, opens, ignore)
+
+
+@both_widths
+def test_every_subset_of_fields_gives_the_same_values(dtype):
+    windows = np.random.default_rng(0).integers(0, 6, (3, 46), dtype)
+    for size in range(len(OUTPUTS) + 1):
+        for wanted in itertools.combinations(OUTPUTS, size):
+            for opens, ignore in itertools.product([False, True], repeat=2):
+                check(windows, 0, opens, ignore, wanted)
+
+
+@both_widths
+@pytest.mark.parametrize("opens", [False, True])
+def test_every_pattern_of_delimiters_in_twelve_tokens_is_right(dtype, opens):
+    windows = (np.arange(2**12)[:, None] >> np.arange(12) & 1).astype(dtype)
+    check(windows, 1, opens, ignore=True)
+    check(np.tile(windows, 2), 1, opens, ignore=True)
+
+
+@both_widths
+def test_a_lone_delimiter_is_found_at_every_place_of_every_length(dtype):
+    for seq_len in range(1, 75):
+        check(np.eye(seq_len + 1, dtype=dtype), 1, opens=False, ignore=True)
+        check(np.eye(seq_len + 1, dtype=dtype), 1, opens=True, ignore=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "token", "delimiter"),
+    [
+        (np.uint16, 2**16 - 1, -1),
+        (np.uint32, 2**32 - 1, -1),
+        (np.uint16, 5, 2**16 + 5),
+        (np.uint16, 2**16 - 1, 2**32 - 1),
+    ],
+)
+def test_a_delimiter_is_not_matched_by_its_low_bits(dtype, token, delimiter):
+    check(np.full((1, 44), token, dtype), delimiter, ignore=True)
+
+
+@both_widths
+def test_segments_and_positions_count_past_16_bits(dtype):
+    windows = np.zeros((2, 70_004), dtype)
+    windows[1] = 1
+    check(windows, 1)

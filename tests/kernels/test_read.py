@@ -1,0 +1,192 @@
+import errno
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline_data._native import kernels
+
+from .. import oracles
+from .support import ends_in_time, int64, outputs_for, read, write_entry
+
+pytestmark = ends_in_time
+DTYPES = ["u1", "i1", *(order + kind + size for order in "<>" for kind in "ui" for size in "248")]
+TOKENS = np.arange(1000, dtype=np.uint16)
+
+
+def limit_of(dtype, width):
+    return min(np.iinfo(dtype).max + 1, 256**width)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tokens.bin"
+
+
+@pytest.fixture
+def table(path):
+    """Of one file, in which a token is its own position."""
+    return kernels.FileTable((write_entry(path, TOKENS),), 9, 2)
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_files_of_all_types_give_their_windows_and_fields(tmp_path, instruction_set, width):
+    rng = np.random.default_rng(width)
+    runs, entries = [], []
+    for i, dtype in enumerate(DTYPES):
+        limit = limit_of(dtype, width)
+        runs.append(rng.choice([0, limit - 1, *rng.integers(0, limit, 9)], 200))
+        tokens = runs[-1].astype(dtype)
+        entries.append(write_entry(tmp_path / str(i), tokens, header=b"h" * i, id_limit=limit))
+    runs.append(np.zeros(200, np.int64))  # file -1
+
+    @settings(max_examples=25)
+    @given(st.integers(1, 199), st.sampled_from([1, 2, 3, 7]), st.booleans())
+    def check(seq_len, num_threads, keeps_windows):
+        rng = np.random.default_rng(seq_len)
+        files = rng.permutation(np.arange(-1, len(DTYPES)).repeat(2))
+        offsets = rng.choice([0, rng.integers(200 - seq_len), 199 - seq_len], len(files))
+        expected = np.array(
+            [runs[file][at : at + seq_len + 1] for file, at in zip(files, offsets, strict=True)]
+        )
+        windows = np.ones(expected.shape, f"u{width}")
+        outputs = outputs_for(len(files), seq_len)
+        assembly = kernels.Assembly(len(files), seq_len, 0, False, True, *outputs.values())
+        kept = windows.view(np.uint8) if keeps_windows else None
+        table = kernels.FileTable(tuple(entries), seq_len, width)
+        assert table.read(files, offsets, kept, assembly, num_threads) is None
+        assert not keeps_windows or np.array_equal(windows, expected)
+        for name, field in oracles.fields(expected, eot=0, ignore_boundary_targets=True).items():
+            assert np.array_equal(outputs[name], field), name
+
+    check()
+
+
+@pytest.mark.parametrize("width", [2, 4])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_first_bad_id_is_reported_with_its_place(path, dtype, width):
+    info = np.iinfo(dtype)
+    for limit in (100, limit_of(dtype, width)):
+        for bad in (limit, info.max, info.min, -1, 2**16 + 1, 2**32 + 1):
+            if 0 <= bad < limit or not info.min <= bad <= info.max:
+                continue
+            tokens = np.full(200, limit - 1, dtype)
+            tokens[[130, 140]] = bad
+            table = kernels.FileTable((write_entry(path, tokens, id_limit=limit),), 70, width)
+            for offset in (60, 99, 129):
+                failure, _ = read(table, [0, 0], [59, offset], seq_len=70, width=width)
+                assert failure == (1, "id", 130 - offset)
+
+
+@pytest.mark.parametrize("num_threads", [1, 2, 5, 300, 2**31 - 1])
+def test_any_number_of_threads_reads_every_row(table, num_threads):
+    offsets = np.arange(301) * 3
+    failure, windows = read(table, [0] * 301, offsets, seq_len=9, num_threads=num_threads)
+    assert failure is None
+    assert np.array_equal(windows, offsets[:, None] + np.arange(10))
+
+
+@pytest.mark.parametrize("num_threads", [1, 2, 4, 12])
+def test_the_first_row_that_fails_is_reported_whatever_the_threads(path, num_threads):
+    table = kernels.FileTable((write_entry(path, TOKENS, id_limit=500),), 9, 2)
+    for row in range(12):
+        offsets = [0] * row + [495] + [600] * (11 - row)
+        failure, _ = read(table, [0] * 12, offsets, seq_len=9, num_threads=num_threads)
+        assert failure == (row, "id", 5)
+
+
+def test_no_rows_are_no_failure(table):
+    assert read(table, [], [], seq_len=9)[0] is None
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="cannot empty the page cache")
+def test_windows_that_are_partly_cached_or_not_at_all_are_read_whole(path):
+    tokens = np.arange(2**19, dtype=np.uint32)
+    table = kernels.FileTable((write_entry(path, tokens, id_limit=2**32),), 1500, 4)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    offsets = np.arange(300) * 1500
+    failure, windows = read(table, [0] * 300, offsets, seq_len=1500, width=4)
+    assert failure is None
+    assert np.array_equal(windows, offsets[:, None] + np.arange(1501))
+
+
+def test_a_window_past_2_to_the_32_tokens_is_read(path):
+    entry = write_entry(path, np.zeros(64, np.uint8))
+    try:
+        with path.open("r+b") as file:
+            file.seek(2**32 + 5)
+            file.write(bytes(range(10)))
+        table = kernels.FileTable(((entry[0], 2**32 + 15, *entry[2:]),), 9, 2)
+        failure, windows = read(table, [0], [2**32 + 5], seq_len=9)
+    finally:
+        path.unlink()
+    assert (failure, windows.tolist()) == (None, [list(range(10))])
+
+
+@pytest.mark.parametrize(
+    ("file", "offset"), [(1, 0), (-2, 0), (2**32, 0), (0, -1), (0, 991), (0, 2**63 - 1)]
+)
+def test_a_place_with_no_window_is_an_index_error(table, file, offset):
+    with pytest.raises(IndexError, match=f"file {file} has no window at {offset}"):
+        read(table, [0, file], [990, offset], seq_len=9)
+
+
+@pytest.mark.parametrize("size_bytes", [0, 1000, 1019])
+def test_a_file_truncated_while_open_is_short(path, table, size_bytes):
+    assert read(table, [0], [500], seq_len=9)[0] is None
+    os.truncate(path, size_bytes)
+    assert read(table, [-1, 0], [0, 500], seq_len=9)[0] == (1, "short", 0)
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        TOKENS[:-1],
+        np.append(TOKENS, TOKENS[:1]),
+        np.where(TOKENS == 63, 0, TOKENS),
+        TOKENS[[1, 0, *range(2, 1000)]],
+    ],
+    ids=["shorter", "longer", "one token", "two swapped"],
+)
+def test_a_file_that_differs_when_opened_is_changed_until_it_is_restored(path, table, tokens):
+    path.write_bytes(tokens.astype(np.uint16).tobytes())
+    for _ in range(2):
+        assert read(table, [0], [500], seq_len=9)[0] == (0, "changed", 0)
+    path.write_bytes(TOKENS.tobytes())
+    assert read(table, [0], [500], seq_len=9)[0] is None
+
+
+def test_a_missing_file_gives_its_errno(path, table):
+    path.unlink()
+    assert read(table, [0], [0], seq_len=9)[0] == (0, "errno", errno.ENOENT)
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+def test_a_pipe_or_a_folder_in_a_files_place_fails_and_does_not_hang(path, table, make):
+    path.unlink()
+    make(path)
+    assert read(table, [0], [0], seq_len=9)[0] == (0, "changed", 0)
+
+
+def test_a_path_is_not_cut_at_a_nul(path):
+    name, *rest = write_entry(path, TOKENS)
+    with pytest.raises(ValueError, match="NUL"):
+        kernels.FileTable(((name + b"\0.other", *rest),), 9, 2)
+
+
+def test_an_assembly_of_another_shape_is_refused(table):
+    for num_rows, seq_len in [(1, 9), (2, 8)]:
+        outputs = outputs_for(num_rows, seq_len).values()
+        assembly = kernels.Assembly(num_rows, seq_len, -1, False, False, *outputs)
+        with pytest.raises(ValueError, match="these rows and this seq_len"):
+            table.read(int64([0, 0]), int64([0, 0]), None, assembly, 1)
+
+
+@given(st.binary(max_size=512))
+def test_the_checksum_equals_its_plain_statement(data):
+    terms = (oracles.mix(oracles.GAMMA * (256 * i + byte)) for i, byte in enumerate(data))
+    assert kernels.checksum(data) == sum(terms) % 2**64
