@@ -1,0 +1,50 @@
+"""Checks of the states that samplers and adapters store."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from . import _checks
+from .errors import StateError
+
+State = dict[str, Any]
+
+
+def check(owner: object, state: Any, own: State, *, same: tuple[str, ...], cure: str) -> None:
+    """Refuse a `state` that is newer than `own`, lacks a key of it or differs in one of `same`."""
+    name = type(owner).__name__
+    if not isinstance(state, Mapping):
+        raise TypeError(f"A state of {name} must be a dict, not {state!r}.")
+    if "version" in state and count(state, "version") > own["version"]:
+        raise StateError(
+            f"This state has version {state['version']}, but {name} reads versions up to "
+            f"{own['version']}. Update pipeline_data."
+        )
+    if missing := [key for key in own if key not in state]:
+        raise StateError(
+            f"This is no state of {name}: it lacks {', '.join(missing)}. Load a state into the "
+            "class that saved it."
+        )
+    differences = [
+        f"{key} was {state[key]!r} and is now {own[key]!r}"
+        for key in same
+        if state[key] != own[key]
+    ]
+    if differences:
+        raise StateError(f"This state is of another {name}: {'; '.join(differences)}. {cure}")
+
+
+def count(state: Mapping[str, Any], key: str) -> int:
+    return _checks.integer(f"The state's {key}", state[key], error=StateError)
+
+
+def continues(saved_epoch: int | None, given_epoch: int | None) -> bool:
+    """Whether a loaded position still holds. An epoch is None if `set_epoch` has named none."""
+    if saved_epoch is None or given_epoch is None:
+        return True
+    if given_epoch < saved_epoch:
+        raise StateError(
+            f"The loaded state is from epoch {saved_epoch}, but set_epoch was given {given_epoch}, "
+            f"which would repeat data. Resume with set_epoch({saved_epoch}), or with "
+            f"set_epoch({saved_epoch + 1}) if the state was saved after that epoch's loop."
+        )
+    return given_epoch == saved_epoch

@@ -1,0 +1,1 @@
+"""Resumable streams of raw records."""
