@@ -42,6 +42,7 @@ def cython_directives() -> dict[str, object]:
         "wraparound": False,
         "cdivision": True,
         "initializedcheck": False,
+        "autotestdict": False,
     }
 
 

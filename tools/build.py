@@ -101,6 +101,7 @@ def compile_extension(sources: dict[str, bytes], scratch: Path, output: Path) ->
     flags.append(f'-DPIPELINE_DATA_SOURCE_DIGEST="{_builds.source_digest(sources)}"')
     cython += [f"-X{name}={value}" for name, value in _builds.cython_directives().items()]
     cython += ["--module-name", "pipeline_data._kernels", "--working", str(scratch)]
+    cython.append("--line-directives")  # The C file is not kept, so reports must name the .pxi.
 
     (scratch / "csrc").mkdir()
     for name, text in sources.items():
