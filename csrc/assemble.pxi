@@ -126,7 +126,10 @@ cdef field_t* first_of(field_t[:, ::1] field, Py_ssize_t rows, Py_ssize_t column
             f"an output must have the shape ({rows}, {columns}), "
             f"not ({field.shape[0]}, {field.shape[1]})"
         )
-    return &field[0, 0] if rows else NULL
+    if rows == 0:
+        return NULL
+    require(<size_t>&field[0, 0] % sizeof(field_t) == 0, "an output must be aligned")
+    return &field[0, 0]
 
 
 cdef int width_of(const uint8_t[:, ::1] windows, int64_t seq_len) except -1:

@@ -1,4 +1,8 @@
-"""Which source each sample draws, so that every prefix is within 2 samples of each weight."""
+"""Which source each sample draws, so that every prefix is within 2 samples of each weight.
+
+Each split on the way to a source rounds by at most 1/2, of which the source bears its share of
+that branch. Weights up a Huffman tree grow at least as 1, 1, 2, 3, 5, so the sum is below 1.68.
+"""
 
 import heapq
 import math
@@ -27,12 +31,15 @@ class Mixture:
 
     def draws(self, first_sample: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each of `count` samples: its source, and how many earlier samples drew that."""
+        count = _checks.integer("count", count)
+        first_sample = _checks.integer("first_sample", first_sample, 0, _checks.INT64_MAX - count)
         sources, earlier = np.empty((2, count), np.int64)
         kernels.mixture_draws(self.tree, first_sample, len(self.weights), sources, earlier)
         return sources, earlier
 
     def counts(self, num_samples: int) -> NDArray[np.int64]:
         """How many of the first `num_samples` samples draw each source."""
+        num_samples = _checks.integer("num_samples", num_samples, 0, _checks.INT64_MAX)
         counts = np.empty(len(self.weights), np.int64)
         kernels.mixture_counts(self.tree, num_samples, counts, np.empty(len(self.tree), np.int64))
         return counts
@@ -44,7 +51,7 @@ def _whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
     if not any(checked):
         raise ValueError("At least one weight must be above 0.")
     whole = [int(weight) for weight in checked]
-    if whole != checked or sum(whole) > _checks.INT64_MAX:
+    if whole != checked or sum(whole) // math.gcd(*whole) > _checks.INT64_MAX:
         exact = [Fraction(weight) for weight in checked]
         total = sum(exact)
         whole = [max(1, weight * _SCALE // total) if weight else 0 for weight in exact]

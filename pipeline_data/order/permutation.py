@@ -25,13 +25,14 @@ def hash_key(key: Key) -> int:
 
 def _word_of(part: int | str) -> int:
     if isinstance(part, str):
-        text = f"s{part}"
+        text = "s" + part  # an f-string would give the name of an enum's member, not its value
     else:
         number = _checks.integer("a part of a key that is no string", part, None)
         if 0 <= number < 2**64:
             return number
         text = f"i{number}"
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:8], "little")
 
 
 class Permutation:
@@ -73,6 +74,8 @@ class Permutation:
 
 def as_array(numbers: range) -> NDArray[np.int64]:
     """`np.arange` finds its length in floating point, which is wrong for long strides."""
+    if len(numbers) < 2:  # its step, or its stop, need not fit in 64 bits
+        return np.array(list(numbers), np.int64)
     if numbers.step == 1:
         return np.arange(numbers.start, numbers.stop, dtype=np.int64)
     return numbers.start + numbers.step * np.arange(len(numbers), dtype=np.int64)
@@ -83,4 +86,6 @@ def integer_array(name: str, values: Any) -> NDArray[np.int64]:
     array = np.asarray(values)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers of at most 64 bits, not {array.dtype}.")
+    if array.size and array.dtype.kind == "u" and int(array.max()) > _checks.INT64_MAX:
+        raise IndexError(f"{name} must be below 2**63, not {array.max()}.")
     return array.astype(np.int64, order="C")

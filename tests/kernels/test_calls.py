@@ -136,11 +136,12 @@ def test_a_read_only_array_is_never_written(sound_call, name):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_an_array_of_any_size_or_alignment_is_not_overrun(sound_call, instruction_set, name):
+def test_an_array_of_any_size_is_not_overrun(sound_call, instruction_set, name):
+    margin = 512
     for index in arrays_in(sound_call(name)[1]):
         sound = sound_call(name)[1][index]
         sizes = [(0, 1, size - 1, size, size + 1) for size in sound.shape]
-        for shape, margin in itertools.product(itertools.product(*sizes), (512, 513)):
+        for shape in itertools.product(*sizes):
             function, arguments = sound_call(name)
             content = np.resize(sound, shape)
             memory = np.full(content.nbytes + 2 * margin, 0xA5, np.uint8)
@@ -149,6 +150,16 @@ def test_an_array_of_any_size_or_alignment_is_not_overrun(sound_call, instructio
             with contextlib.suppress(*REFUSALS):
                 function(*arguments)
             assert (memory[:margin] == 0xA5).all() and (memory[-margin:] == 0xA5).all()
+
+
+@pytest.mark.parametrize("name", ["fill", "read"])
+def test_misaligned_fields_and_windows_are_refused(sound_call, name):
+    function, arguments = sound_call(name)
+    for index in (5, 6, 7, 8, -2):
+        array = arguments[index]
+        shifted = np.ndarray(array.shape, array.dtype, np.zeros(array.nbytes + 1, np.uint8), 1)
+        with pytest.raises(ValueError, match="align"):
+            function(*replaced(arguments, index % len(arguments), shifted))
 
 
 # The tests below fail by ending the process. AddressSanitizer makes them sharper.
