@@ -1,0 +1,27 @@
+"""Moves host data to a device. Only code that makes tensors imports this, and with it torch."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+
+def checked_device(device: str | int | torch.device) -> torch.device:
+    """`device` with its index, so that every thread means the caller's current GPU by "cuda"."""
+    try:
+        target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device must be one of torch's, not {device!r}: {error}") from None
+    if target.type != "cuda":
+        return target
+    if not torch.cuda.is_available():
+        raise ValueError(f'device is {device!r}, but torch sees no GPU here. Pass device="cpu".')
+    return torch.device("cuda", torch.cuda.current_device()) if target.index is None else target
+
+
+def to_device(data: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy to CUDA runs on the current stream, from a pinned buffer that torch holds for it."""
+    tensor = data if isinstance(data, torch.Tensor) else torch.from_numpy(data)
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

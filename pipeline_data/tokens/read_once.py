@@ -1,0 +1,228 @@
+"""One stage of a run over weighted files, in the order that NumPy 2's generator would give."""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .. import _checks
+from ..errors import TokenFileError
+from ..files import content, paths
+from ..files.reader import ID_LIMIT, WindowReader
+from ..files.token_file import TokenFile
+from ..order.pcg64 import MAX_TABLE_SIZE, WeightedDraws, permutation_table
+from .batch import RowRule, empty_batch
+from .recipe import MAX_SEQ_LEN
+
+if TYPE_CHECKING:
+    import torch
+
+SAMPLES_PER_STEP = 128
+
+_FIELDS = ("input_ids", "targets", "segment_ids")
+_SNIFFED_TOKENS = 1024
+
+
+def _slot(micro: int, i: int, rank: int, world: int, batch_size: int, *, num_slots: int) -> int:
+    """The slot of row `i` of micro-batch `micro` on `rank`."""
+    world = _checks.integer("world", world, 1)
+    batch_size = _checks.integer("batch_size", batch_size, 1)
+    row = _checks.integer("micro", micro) * batch_size + _checks.index("i", i, batch_size)
+    slot = row * world + _checks.index("rank", rank, world)
+    if slot >= num_slots:
+        raise IndexError(
+            f"A step has {num_slots} slots, but micro={micro}, i={i}, rank={rank}, world={world} "
+            f"and batch_size={batch_size} give slot {slot}. Use fewer rows, or raise "
+            "samples_per_step."
+        )
+    return slot
+
+
+class _SlotMethod:
+    """`slot`, which knows the slots of an instance and may also be called on the class."""
+
+    def __get__(self, dataset: "ReadOnceDataset | None", _: type) -> Callable[..., int]:
+        num_slots = SAMPLES_PER_STEP if dataset is None else dataset.samples_per_step
+        return partial(_slot, num_slots=num_slots)
+
+
+class _PerFile:
+    """A sequence whose entry for a file is made when it is first asked for."""
+
+    def __init__(self, make: Callable[[int], NDArray[Any]], num_files: int) -> None:
+        self._make = make
+        self._entries: list[NDArray[Any] | None] = [None] * num_files
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, file: int) -> NDArray[Any]:
+        entry = self._entries[file]
+        if entry is None:
+            entry = self._entries[file] = self._make(int(file) % len(self))
+        return entry
+
+
+class ReadOnceDataset:
+    """Steps `start_step` up to `end_step`, over files with one weight each.
+
+    docs/read_once.md gives its order and the limits of that order. New runs should use `Recipe`.
+    """
+
+    slot = _SlotMethod()
+
+    def __init__(
+        self,
+        bin_paths: Iterable[paths.PathLike],
+        seq_len: int,
+        weights: Iterable[float],
+        start_step: int,
+        end_step: int,
+        eot_token_id: int,
+        seed: int = 1234,
+        *,
+        dtype: DTypeLike | None = None,
+        samples_per_step: int | None = None,
+    ) -> None:
+        self.seq_len = _checks.integer("seq_len", seq_len, 1, MAX_SEQ_LEN)
+        self.start_step = _checks.integer("start_step", start_step)
+        self.end_step = _checks.integer("end_step", end_step, self.start_step)
+        self.eot = _checks.index("eot_token_id", eot_token_id, ID_LIMIT)
+        self.seed = _checks.integer("seed", seed)
+        self.samples_per_step = _checks.integer(
+            "samples_per_step",
+            SAMPLES_PER_STEP if samples_per_step is None else samples_per_step,
+            1,
+        )
+        self.total = (self.end_step - self.start_step) * self.samples_per_step
+        _checks.integer("The number of samples of a stage", self.total, 0, 2**62)
+        if isinstance(bin_paths, str | bytes | os.PathLike):
+            raise TypeError(f"bin_paths must be a list of paths, not the one path {bin_paths!r}.")
+        bin_paths = list(bin_paths)
+        self._weights = [_checks.amount(f"weights[{f}]", w) for f, w in enumerate(weights)]
+        if not bin_paths or len(bin_paths) != len(self._weights):
+            raise ValueError(
+                "There must be at least one file, and one weight for each, "
+                f"not {len(bin_paths)} files and {len(self._weights)} weights."
+            )
+        self._draws = WeightedDraws(self.seed, self._weights, self.samples_per_step)
+        self._files = [_open(path, dtype, self.seq_len) for path in bin_paths]
+        self.n_windows = [(file.num_tokens - 1) // self.seq_len for file in self._files]
+        self._reader = WindowReader(self._files, self.seq_len, None)
+        self._rule = RowRule(self.seq_len, self.eot, False, False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("data", "perm", "_stage")}
+
+    def window(self, step: int, slot: int) -> tuple[int, int, NDArray[np.int64]]:
+        """The file of a sample, the number of its window in that file, and its tokens."""
+        slot = _checks.index("slot", slot, self.samples_per_step, error=IndexError)
+        files, offsets = self._locate(step, slice(slot, slot + 1))
+        tokens = self._reader.read(files, offsets).view(f"u{self._reader.width}")[0]
+        return int(files[0]), int(offsets[0]) // self.seq_len, tokens.astype(np.int64)
+
+    def get_numpy(
+        self, step: int, micro: int, batch_size: int, rank: int, world: int
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32]]:
+        """Inputs, targets and segment ids of one micro-batch, in fresh arrays."""
+        batch_size = _checks.integer("batch_size", batch_size, 1)
+        last = _slot(
+            micro, batch_size - 1, rank, world, batch_size, num_slots=self.samples_per_step
+        )
+        stride = int(world)
+        slots = slice(last - (batch_size - 1) * stride, last + 1, stride)
+        batch: Any = empty_batch(batch_size, self.seq_len, _FIELDS)
+        self._reader.read_into(self._rule.assembly(batch, batch_size), *self._locate(step, slots))
+        return batch.input_ids, batch.targets, batch.segment_ids
+
+    def get_batch(
+        self,
+        step: int,
+        micro: int,
+        batch_size: int,
+        rank: int,
+        world: int,
+        device: "str | int | torch.device" = "cuda",
+    ) -> "tuple[torch.Tensor, torch.Tensor, torch.Tensor]":
+        """`get_numpy` as tensors on `device`. A copy to CUDA is pinned and does not block."""
+        from .._devices import checked_device, to_device
+
+        target = checked_device(device)
+        x, y, seg = self.get_numpy(step, micro, batch_size, rank, world)
+        return to_device(x, target), to_device(y, target), to_device(seg, target)
+
+    @cached_property
+    def data(self) -> _PerFile:
+        """Each file's tokens, as a memory map."""
+        return _PerFile(partial(_memory_map, self._files), len(self._files))
+
+    @cached_property
+    def perm(self) -> _PerFile:
+        """Each file's order of windows."""
+        return _PerFile(partial(_order_of_windows, self.seed, self.n_windows), len(self._files))
+
+    @property
+    def src(self) -> NDArray[np.int32]:
+        """The file of each sample of the stage."""
+        return self._stage[0]
+
+    @property
+    def occ(self) -> NDArray[np.int64]:
+        """For each sample of the stage, the earlier draws of its file."""
+        return self._stage[1]
+
+    @cached_property
+    def _stage(self) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        return self._draws.first(self.total)
+
+    def _locate(self, step: int, slots: slice) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The files of a step's slots, and the offsets of their windows."""
+        step = _checks.integer("step", step, None)
+        if not self.start_step <= step < self.end_step:
+            raise IndexError(
+                f"This stage has the steps from {self.start_step} up to {self.end_step}, "
+                f"so it has no step {step}."
+            )
+        files, earlier = self._draws.group(step - self.start_step, slots)
+        perm, n_windows = self.perm, self.n_windows
+        offsets = [
+            perm[file].item(draws % n_windows[file]) * self.seq_len
+            for file, draws in zip(files.tolist(), earlier.tolist(), strict=True)
+        ]
+        return files.astype(np.int64), np.array(offsets, np.int64)
+
+
+def _open(path: paths.PathLike, dtype: DTypeLike | None, seq_len: int) -> TokenFile:
+    file = TokenFile(path, "uint32" if dtype is None else dtype, header_wins=True)
+    if file.format == "raw" and dtype is None:
+        head = file.read(0, min(file.num_tokens, _SNIFFED_TOKENS))
+        if 2 * np.sum(head > content.LARGEST_LIKELY_ID) > len(head):
+            likely = content.likely_dtype(head.tobytes(), head.nbytes)
+            raise TokenFileError(
+                f"{file.path} has no header, and read as uint32 most of its first ids are above "
+                f'2**24. It looks like {likely}: pass dtype="{likely}", or dtype="uint32" if the '
+                "ids are really that large."
+            )
+    if file.num_tokens <= seq_len:
+        raise TokenFileError(
+            f"{file.path} has {file.num_tokens:,} tokens, but a window takes seq_len + 1 = "
+            f"{seq_len + 1:,}. Leave the file out, or join it to another."
+        )
+    if (file.num_tokens - 1) // seq_len > MAX_TABLE_SIZE:
+        raise TokenFileError(
+            f"{file.path} has more than 2**31 windows, too many for an int32 permutation. "
+            "Split it, or use Recipe and TokenStream."
+        )
+    return file
+
+
+def _memory_map(files: list[TokenFile], index: int) -> NDArray[Any]:
+    file = files[index]
+    return np.memmap(file.path, file.dtype, "r", file._header_bytes, (file.num_tokens,))
+
+
+def _order_of_windows(seed: int, n_windows: list[int], file: int) -> NDArray[np.int32]:
+    return permutation_table(seed + 1000 + file, n_windows[file])

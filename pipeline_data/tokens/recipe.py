@@ -1,0 +1,240 @@
+"""What a run reads: sources, phases and the recipe that holds them. No token file is touched."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import _checks
+from ..errors import RecipeError
+from ..files.formats import token_dtype
+from ..files.paths import PathLike, absolute
+from ..files.reader import ID_LIMIT
+from . import recipe_file
+
+MAX_SEQ_LEN = 2**31 - 2
+_MAX_BATCH_SIZE = 2**31 - 1
+
+
+@dataclass(frozen=True, init=False)
+class Source:
+    """Token files that are shuffled together and drawn from with one weight.
+
+    `paths` is a file, a Megatron prefix, a folder or a glob, or a list of these.
+    """
+
+    name: str
+    paths: tuple[str, ...]
+    weight: float | None
+    dtype: np.dtype[Any] | None
+    max_passes: float | None
+    validation_tokens: int
+    validation_paths: tuple[str, ...] | None
+    ignore_loss_mask: bool
+
+    def __init__(
+        self,
+        name: str,
+        paths: PathLike | Iterable[PathLike],
+        *,
+        weight: float | None = None,
+        dtype: DTypeLike | None = None,
+        max_passes: float | None = None,
+        validation_tokens: int = 0,
+        validation_paths: PathLike | Iterable[PathLike] | None = None,
+        ignore_loss_mask: bool = False,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise RecipeError(
+                f"The name of a source must be a string that is not empty, not {name!r}."
+            )
+        of = f"of source {name!r}"
+        if validation_paths is not None:
+            validation_paths = _patterns(f"validation_paths {of}", validation_paths)
+        vars(self).update(
+            name=name,
+            paths=_patterns(f"paths {of}", paths),
+            weight=None if weight is None else _amount(f"weight {of}", weight),
+            dtype=None if dtype is None else token_dtype(dtype),
+            max_passes=None if max_passes is None else _amount(f"max_passes {of}", max_passes),
+            validation_tokens=_integer(f"validation_tokens {of}", validation_tokens, 0),
+            validation_paths=validation_paths,
+            ignore_loss_mask=_checks.flag(f"ignore_loss_mask {of}", ignore_loss_mask),
+        )
+        if max_passes == 0:
+            raise RecipeError(f"max_passes {of} must be above 0. To draw nothing, use weight=0.")
+        if validation_tokens and validation_paths:
+            raise RecipeError(
+                f"Source {name!r} has both validation_tokens and validation_paths. Keep one."
+            )
+
+
+@dataclass(frozen=True, init=False)
+class Phase:
+    """From `start_step` on: jump over `skip_steps`, then use other weights or another batch size.
+
+    A source that `weights` leaves out gets 0. What is None stays as it was.
+    """
+
+    start_step: int
+    weights: dict[str, float] | None
+    global_batch_size: int | None
+    skip_steps: int
+
+    def __init__(
+        self,
+        start_step: int,
+        *,
+        weights: Mapping[str, float] | None = None,
+        global_batch_size: int | None = None,
+        skip_steps: int = 0,
+    ) -> None:
+        start_step = _integer("start_step of a phase", start_step, 0)
+        of = f"the phase at step {start_step}"
+        if weights is not None:
+            if not isinstance(weights, Mapping):
+                raise TypeError(f"The weights of {of} must map names to numbers, not {weights!r}.")
+            weights = {n: _amount(f"The weight of {n!r} in {of}", w) for n, w in weights.items()}
+            if not any(weights.values()):
+                raise RecipeError(f"All weights of {of} are 0. Give a source a weight above 0.")
+        if global_batch_size is not None:
+            name = f"global_batch_size of {of}"
+            global_batch_size = _integer(name, global_batch_size, 1, _MAX_BATCH_SIZE)
+        vars(self).update(
+            start_step=start_step,
+            weights=weights,
+            global_batch_size=global_batch_size,
+            skip_steps=_integer(f"skip_steps of {of}", skip_steps, 0),
+        )
+
+
+@dataclass(frozen=True, init=False)
+class Recipe:
+    """All that decides the batch of every step. docs/recipes.md explains each argument."""
+
+    sources: tuple[Source, ...]
+    seq_len: int
+    global_batch_size: int
+    seed: int
+    eot_token_id: int | None
+    bos_token_id: int | None
+    vocab_size: int | None
+    ignore_boundary_targets: bool
+    phases: tuple[Phase, ...]
+
+    def __init__(
+        self,
+        sources: Iterable[Source],
+        *,
+        seq_len: int,
+        global_batch_size: int,
+        seed: int = 0,
+        eot_token_id: int | None = None,
+        bos_token_id: int | None = None,
+        vocab_size: int | None = None,
+        ignore_boundary_targets: bool = False,
+        phases: Iterable[Phase] = (),
+    ) -> None:
+        if vocab_size is not None:
+            vocab_size = _integer("vocab_size", vocab_size, 1, ID_LIMIT)
+        vars(self).update(
+            sources=_all_of("sources", sources, Source),
+            seq_len=_integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
+            global_batch_size=_integer("global_batch_size", global_batch_size, 1, _MAX_BATCH_SIZE),
+            seed=_checks.integer("seed", seed, None),
+            eot_token_id=_token_id("eot_token_id", eot_token_id, vocab_size),
+            bos_token_id=_token_id("bos_token_id", bos_token_id, vocab_size),
+            vocab_size=vocab_size,
+            ignore_boundary_targets=_checks.flag(
+                "ignore_boundary_targets", ignore_boundary_targets
+            ),
+            phases=tuple(sorted(_all_of("phases", phases, Phase), key=lambda p: p.start_step)),
+        )
+        if eot_token_id is not None and bos_token_id is not None:
+            raise RecipeError(
+                "A recipe has one delimiter: eot_token_id if it closes a document, bos_token_id "
+                "if it opens one. Where the corpus has both, give eot_token_id alone."
+            )
+        self._check_sources()
+        self._check_phases()
+
+    @classmethod
+    def from_toml(cls, path: PathLike) -> Self:
+        """Read a recipe. Its paths are relative to the file."""
+        path = absolute(path)
+        with recipe_file.blaming(path):
+            return cls.from_dict(recipe_file.read_toml(path), base_dir=os.path.dirname(path))
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any], *, base_dir: PathLike | None = None) -> Self:
+        """A recipe from the tables of a configuration. Paths are relative to `base_dir`."""
+        base = absolute(os.curdir if base_dir is None else base_dir)
+        return recipe_file.build(cls, {"sources": Source, "phases": Phase}, mapping, base)
+
+    def _check_sources(self) -> None:
+        if not self.sources:
+            raise RecipeError("A recipe needs at least one source.")
+        names = sorted(source.name for source in self.sources)
+        for name, next_name in itertools.pairwise(names):
+            if name == next_name:
+                raise RecipeError(f"Two sources are named {name!r}. Give each its own name.")
+        weighted = [source.name for source in self.sources if source.weight]
+        unweighted = [source.name for source in self.sources if source.weight is None]
+        if weighted and unweighted:
+            raise RecipeError(
+                f"Source {weighted[0]!r} has a weight, but {unweighted[0]!r} has none. Give every "
+                "source a weight, or none: then the weights follow the sizes."
+            )
+        first = self.phases[0] if self.phases else None
+        is_replaced = first and first.weights and first.start_step == first.skip_steps == 0
+        if not (weighted or unweighted or is_replaced):
+            raise RecipeError("All weights are 0. Give a source a weight above 0.")
+
+    def _check_phases(self) -> None:
+        names = {source.name for source in self.sources}
+        for phase, next_phase in itertools.pairwise(self.phases):
+            if phase.start_step == next_phase.start_step:
+                raise RecipeError(f"Two phases start at step {phase.start_step}. Merge them.")
+        for phase in self.phases:
+            for name in phase.weights or ():
+                if name not in names:
+                    raise RecipeError(
+                        f"The phase at step {phase.start_step} has a weight for {name!r}, which is "
+                        f"no source of the recipe.{_checks.nearest(name, names)}"
+                    )
+
+
+def _integer(name: str, value: Any, minimum: int, maximum: int = _checks.INT64_MAX) -> int:
+    return _checks.integer(name, value, minimum, maximum, error=RecipeError)
+
+
+def _amount(name: str, value: Any) -> float:
+    return _checks.amount(name, value, error=RecipeError)
+
+
+def _token_id(name: str, value: Any, vocab_size: int | None) -> int | None:
+    if value is None:
+        return None
+    name += f", with a vocab_size of {vocab_size}," if vocab_size else ""
+    return _checks.index(name, value, vocab_size or ID_LIMIT, error=RecipeError)
+
+
+def _patterns(name: str, paths: Any) -> tuple[str, ...]:
+    is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
+    patterns = list(paths) if is_list else [paths]
+    if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
+        raise TypeError(f"{name} must be a path or a list of paths, not {paths!r}.")
+    if not patterns or "" in patterns:
+        raise RecipeError(f"{name} is empty. Name a file, a Megatron prefix, a folder or a glob.")
+    return tuple(map(absolute, patterns))
+
+
+def _all_of(name: str, values: Any, kind: type) -> tuple[Any, ...]:
+    items = tuple(values) if isinstance(values, Iterable) else None
+    if items is None or not all(isinstance(item, kind) for item in items):
+        raise TypeError(f"{name} must be a list of {kind.__name__} objects, not {values!r}.")
+    return items

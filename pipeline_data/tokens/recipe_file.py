@@ -1,0 +1,157 @@
+"""Recipes as people write them: TOML files, and the mappings of other configuration systems."""
+
+import codecs
+import contextlib
+import inspect
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import Any, TypeVar
+
+from .. import _checks
+from ..errors import PipelineDataError, RecipeError
+
+T = TypeVar("T")
+
+_WHOLE_NUMBERS = {
+    *("seq_len", "global_batch_size", "seed", "eot_token_id", "bos_token_id", "vocab_size"),
+    *("validation_tokens", "start_step", "skip_steps"),
+}
+_NUMBER = re.compile(r"[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,2})?")
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})")
+
+
+def read_toml(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(2**26)  # a token file given by mistake is not read whole
+    except OSError as error:
+        raise RecipeError(f"It cannot be read: {error.strerror}. Check the path.") from None
+    text = re.sub(r"\r\n?", "\n", _decode(data))
+    try:
+        mapping = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise RecipeError(f"This is not valid TOML: {error}.{_faulty_line(text, error)}") from None
+    if "\ufffd" in repr(mapping):  # in a comment it does no harm
+        raise RecipeError("A name or a path in it is not in UTF-8. Save the file as UTF-8.")
+    return mapping
+
+
+@contextlib.contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Put the name of the recipe's file before any error."""
+    try:
+        yield
+    except PipelineDataError as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def build(kind: type[T], tables: Mapping[str, type], mapping: Any, base_dir: str) -> T:
+    """`kind(**mapping)`, where the keys in `tables` hold lists of mappings for other kinds."""
+    arguments = _arguments("The recipe", kind, mapping, base_dir, outer=None)
+    try:
+        for key in tables.keys() & arguments.keys():
+            if not _is_list(arguments[key]):
+                raise RecipeError(f"{key} must be a list of tables. In TOML, write [[{key}]].")
+            arguments[key] = [
+                tables[key](**_arguments(f"[[{key}]] {n}", tables[key], table, base_dir, kind))
+                for n, table in enumerate(arguments[key], 1)
+            ]
+        return kind(**arguments)
+    except TypeError as error:
+        raise RecipeError(str(error)) from None
+
+
+def _arguments(
+    where: str, kind: type, mapping: Any, base_dir: str, outer: type | None
+) -> dict[str, Any]:
+    if not isinstance(mapping, Mapping):
+        raise RecipeError(f"{where} must be a table of keys and values, not {mapping!r}.")
+    parameters = inspect.signature(kind).parameters
+    for key in mapping:
+        if key not in parameters:
+            advice = _checks.nearest(key, parameters) or f" Its keys are {', '.join(parameters)}."
+            if outer and key in inspect.signature(outer).parameters:
+                advice = " It is a key of the whole recipe: move it above the first table."
+            raise RecipeError(f"{where} has the unknown key {key!r}.{advice}")
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and mapping.get(key) is None:
+            raise RecipeError(f"{where} lacks the key {key!r}. Add it.")
+    return {
+        key: _value(key, value, base_dir) for key, value in mapping.items() if value is not None
+    }
+
+
+def _value(key: str, value: Any, base_dir: str) -> Any:
+    if key in ("paths", "validation_paths"):
+        return [_path(path, base_dir) for path in (value if _is_list(value) else [value])]
+    if key == "weights" and isinstance(value, Mapping):
+        return {name: _number(weight) for name, weight in _with_dotted_names(value)}
+    if key in ("weight", "max_passes"):
+        return _number(value)
+    if key in _WHOLE_NUMBERS:
+        value = _number(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+            return int(value)
+    return value
+
+
+def _number(value: Any) -> Any:
+    """YAML reads `1e6` as a string, and people put quotes around numbers."""
+    if not isinstance(value, str) or not _NUMBER.fullmatch(value.strip()):
+        return value
+    exact = Decimal(value)
+    return int(exact) if exact == int(exact) else float(exact)
+
+
+def _with_dotted_names(weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """TOML reads the unquoted `web.en = 3` as a table in a table."""
+    for name, weight in weights.items():
+        if isinstance(weight, Mapping):
+            yield from ((f"{name}.{rest}", inner) for rest, inner in _with_dotted_names(weight))
+        else:
+            yield name, weight
+
+
+def _path(path: Any, base_dir: str) -> Any:
+    if not isinstance(path, str | os.PathLike) or path == "":
+        return path  # for Source to refuse
+
+    def value_of(variable: re.Match[str]) -> str:
+        name = variable[1] or variable[2]
+        if not os.environ.get(name):
+            raise RecipeError(f"The path {path} uses ${name}, which is not set. Export it.")
+        return os.environ[name]
+
+    literal = os.path.join(base_dir, path)
+    if os.path.lexists(literal):
+        return literal
+    return os.path.join(base_dir, os.path.expanduser(_VARIABLE.sub(value_of, os.fspath(path))))
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    return data.decode("utf-8-sig", "replace")
+
+
+def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    if "\0" in text:
+        return " It holds zero bytes: name a recipe, saved as UTF-8."
+    number = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        advice = " Use straight quotes."
+    elif "\\" in line:
+        advice = " Write paths with forward slashes."
+    elif re.search(r"\d,\d", line):
+        advice = " Write numbers like 1_000_000 and 0.5."
+    else:
+        advice = ""
+    return f" The line is {line[:200]!r}.{advice}"

@@ -1,0 +1,54 @@
+"""The order and the state are stored formats. No value here may ever change."""
+
+import hashlib
+
+import numpy as np
+import pytest
+
+from pipeline_data import Phase, Recipe, TokenStream
+from tests.corpora import counting_source, first_tokens
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    sources = [
+        counting_source(tmp_path, "web", [1001, 3, 2500], 0, weight=0.7, validation_tokens=200),
+        counting_source(tmp_path, "code", [777], 10_000, weight=0.3, validation_tokens=50),
+        counting_source(tmp_path, "math", [90], 20_000, weight=0),
+    ]
+    phases = [
+        Phase(10, global_batch_size=12),
+        Phase(20, skip_steps=3),
+        Phase(30, weights={"web": 5, "code": 2, "math": 2}, global_batch_size=300),
+    ]
+    return Recipe(sources, seq_len=8, global_batch_size=6, seed=2026, phases=phases)
+
+
+def digest(stream, steps):
+    return hashlib.sha256(np.array(first_tokens(stream, steps), "<i8").tobytes()).hexdigest()[:16]
+
+
+def test_the_training_order(recipe):
+    stream = TokenStream(recipe)
+    assert first_tokens(stream, [0]) == [10344, 1348, 1108, 1228, 2092, 10216]
+    assert digest(stream, range(40)) == "7866bec3ac6e4df4"
+    assert digest(stream, [10**7, 10**15]) == "7e506bf539530741"
+
+
+def test_the_validation_order(recipe):
+    stream = TokenStream(recipe, split="validation")
+    assert first_tokens(stream, [0]) == [3320, 3312, 10751, 3360, 3352, 3336]
+    assert digest(stream, range(stream.num_steps)) == "faf5b9df36c21bcb"
+
+
+def test_a_state_of_format_version_1_loads(recipe):
+    history = (
+        '{"phases":[{"global_batch_size":6,"skip_steps":0,"start_step":0,"weights":{"code":1383'
+        '505805528216396,"web":3228180212899171507}},{"global_batch_size":12,"skip_steps":0,"st'
+        'art_step":10},{"global_batch_size":12,"skip_steps":3,"start_step":20},{"global_batch_s'
+        'ize":300,"skip_steps":0,"start_step":30,"weights":{"code":2,"math":2,"web":5}}],"seed"'
+        ':2026,"seq_len":8,"sources":{"code":{"digests":"PjHvIi7i","files":1,"tokens":727},"mat'
+        'h":{"digests":"pC0XM1Tm","files":1,"tokens":90},"web":{"digests":"9nZHhCTdCHkiUwvG32x7'
+        'WVJL","files":3,"tokens":3304}},"split":"train"}'
+    )
+    assert TokenStream(recipe).resume_step({"version": 1, "step": 35, "history": history}) == 35
