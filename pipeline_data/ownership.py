@@ -1,6 +1,16 @@
 """Which PP rank loads which micro-batches. Needs neither torch nor the extension."""
 
-from . import _checks
+import copy
+import itertools
+import numbers
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _checks, _states
+from ._states import State
+from .errors import StateError
 
 
 def mpipe_owned_micros(
@@ -22,3 +32,156 @@ def mpipe_owned_micros(
         return frozenset(range(pp_rank, micro_batch_num, num_owners))
     leftovers = range(num_owners, micro_batch_num) if pp_rank == 0 else ()
     return frozenset((pp_rank, *leftovers))
+
+
+@dataclass
+class _Progress:
+    """How far an iteration of a `PPRankOwnedSampler` has come."""
+
+    epoch: int | None
+    steps_read: int = 0
+    last_index: int | None = None  # of those steps, to tell whether a replay repeats them
+    pending: deque[Any] = field(default_factory=deque)  # read from the base, not yet yielded
+    needs_replay: bool = False
+
+
+class PPRankOwnedSampler:
+    """The indices of this PP rank's own micro-batches, out of a base that all PP ranks share.
+
+    A step is the base's next `pp_micro_batch_num * micro_batch_size` indices, micro-batch after
+    micro-batch. A last incomplete step is dropped. To resume, a base without `state_dict` is
+    replayed, so it must repeat its order.
+    """
+
+    def __init__(
+        self,
+        base_sampler: Iterable[Any],
+        owned_micros: Iterable[int],
+        micro_batch_size: int,
+        pp_micro_batch_num: int,
+    ) -> None:
+        if not isinstance(base_sampler, Iterable):
+            raise TypeError(f"base_sampler must be iterable, not {base_sampler!r}.")
+        if not isinstance(owned_micros, Iterable):
+            raise TypeError(f"owned_micros must be a set of integers, not {owned_micros!r}.")
+        self.base: Any = base_sampler
+        self.base_sampler = base_sampler
+        self.micro_batch_size = _checks.integer("micro_batch_size", micro_batch_size, 1)
+        self.micro_bs = self.micro_batch_size
+        self.pp_micro_batch_num = _checks.integer("pp_micro_batch_num", pp_micro_batch_num, 1)
+        self.step_size = self.pp_micro_batch_num * self.micro_bs
+        self.owned_micros = sorted(
+            _checks.index("Each of owned_micros", micro, self.pp_micro_batch_num)
+            for micro in owned_micros
+        )
+        if len(set(self.owned_micros)) < len(self.owned_micros):
+            raise ValueError(f"owned_micros must not repeat a number, but is {self.owned_micros}.")
+        self._epoch: int | None = None
+        self._loaded: _Progress | None = None
+        self._progress = _Progress(None)
+
+    def __len__(self) -> int:
+        if not self.owned_micros:
+            return 0
+        return len(self.base) // self.step_size * len(self.owned_micros) * self.micro_bs
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = _checks.integer("epoch", epoch)
+        if hasattr(self.base, "set_epoch"):
+            before = _int_or(getattr(self.base, "epoch", None), self._epoch)
+            self.base.set_epoch(epoch)
+            # A base that starts at an offset may stay where it is.
+            self._epoch = _int_or(getattr(self.base, "epoch", None), epoch)
+            if self._epoch != before:
+                self._progress = _Progress(self._epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        # No generator: a loaded state is for this iterator, even if it is never advanced.
+        progress = _Progress(self._epoch)
+        if self._loaded and _states.continues(self._loaded.epoch, self._epoch):
+            progress = self._loaded
+            if self._epoch is not None:
+                progress.epoch = self._epoch
+            elif progress.epoch is not None and hasattr(self.base, "set_epoch"):
+                self.base.set_epoch(progress.epoch)
+        self._loaded, self._progress = None, progress
+        # An idle rank leaves the base alone, which may be endless.
+        return self._indices(iter(self.base), progress) if self.owned_micros else iter(())
+
+    def state_dict(self) -> State:
+        progress = self._loaded or self._progress
+        state = self._describe(progress)
+        if hasattr(self.base, "state_dict") and not progress.needs_replay:
+            state["base"] = copy.deepcopy(self.base.state_dict())
+        return state
+
+    def load_state_dict(self, state: State) -> None:
+        """Make the next iteration go on from `state`, unless `set_epoch` names a later epoch."""
+        own = self._describe(_Progress(None))
+        if isinstance(state, dict) and state.keys() <= {"base"}:
+            state = own | state
+        _states.check(
+            self,
+            state,
+            own,
+            same=("owned_micros", "micro_batch_size", "pp_micro_batch_num", "dp_rank"),
+            cure="Save one state for each rank, and resume with the same layout.",
+        )
+        steps_read = _states.count(state, "steps_read")
+        epoch = None if state["epoch"] is None else _states.count(state, "epoch")
+        base_state = state.get("base")
+        needs_replay = steps_read > 0
+        if hasattr(self.base, "load_state_dict") and base_state is not None:
+            self.base.load_state_dict(copy.deepcopy(base_state))
+            needs_replay = False
+        elif base_state:
+            raise StateError(
+                f"This state holds its base's, but a {type(self.base).__name__} cannot load one. "
+                "Resume with the base that it was saved with."
+            )
+        pending = deque(state["pending"])
+        self._loaded = _Progress(epoch, steps_read, state["last_index"], pending, needs_replay)
+
+    def _describe(self, progress: _Progress) -> State:
+        return {
+            "version": 1,
+            "owned_micros": list(self.owned_micros),
+            "micro_batch_size": self.micro_bs,
+            "pp_micro_batch_num": self.pp_micro_batch_num,
+            "dp_rank": _int_or(getattr(self.base, "rank", None), None),
+            "epoch": progress.epoch,
+            "steps_read": progress.steps_read,
+            "last_index": progress.last_index,
+            "pending": [_int_or(index, index) for index in progress.pending],
+        }
+
+    def _indices(self, base: Iterator[Any], progress: _Progress) -> Iterator[Any]:
+        if progress.needs_replay:
+            self._replay(base, progress)
+        pending, size = progress.pending, self.micro_bs
+        while True:
+            while pending:
+                yield pending.popleft()
+            step = list(itertools.islice(base, self.step_size))
+            if len(step) < self.step_size:
+                return
+            progress.steps_read += 1
+            progress.last_index = _int_or(step[-1], None)
+            for micro in self.owned_micros:
+                pending.extend(step[micro * size : (micro + 1) * size])
+
+    def _replay(self, base: Iterator[Any], progress: _Progress) -> None:
+        count = progress.steps_read * self.step_size
+        found = [_int_or(index, None) for index in itertools.islice(base, count - 1, count)]
+        if found != [progress.last_index]:
+            raise StateError(
+                f"The base sampler has not repeated its first {count:,} indices, so it cannot be "
+                "resumed by replay. Give it the same data, seed and epoch, or give it state_dict "
+                "and load_state_dict."
+            )
+        progress.needs_replay = False
+
+
+def _int_or(value: Any, otherwise: Any) -> Any:
+    """NumPy's integers become Python's, because `torch.load` and JSON refuse them."""
+    return int(value) if isinstance(value, numbers.Integral) else otherwise

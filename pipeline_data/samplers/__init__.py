@@ -1,0 +1,1 @@
+"""Index samplers for map-style datasets."""
