@@ -140,7 +140,10 @@ def _cycle(
             state, is_at_start = state_after(sample, child), False
             yield sample, state, is_unshared
         if not is_at_start:
-            state, is_at_start = child.advance_cycle(child.clone_state(state)), True
+            # A last sample may carry the next pass's start, and a resume would go on from that.
+            if not child.is_cycle_start_state(child.clone_state(state)):
+                state = child.advance_cycle(child.clone_state(state))
+            is_at_start = True
         elif reader.global_worker_count > 1:
             is_unshared = True
         else:

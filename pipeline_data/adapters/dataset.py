@@ -1,0 +1,132 @@
+"""A source adapter as a torch dataset."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, get_worker_info
+
+from .. import _checks, _states
+from .._states import State
+from .base import STATE_KEY, BaseSourceAdapter, Sample, SourceContext, check_adapter, state_after
+
+_NO_EPOCH = -1
+
+
+class SourceDataset(IterableDataset[Sample]):
+    """The samples of `adapter` for this rank and worker, without their "_adapter_state".
+
+    `rank` and `world_size` default to those of `torch.distributed`. Under pipeline or tensor
+    parallelism, give the DP rank and size.
+    """
+
+    def __init__(
+        self,
+        adapter: BaseSourceAdapter,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.adapter = check_adapter("adapter", adapter)
+        if rank is None and world_size is None:
+            rank, world_size = _default_rank_and_size()
+        elif rank is None or world_size is None:
+            raise ValueError(
+                f"Give both rank and world_size or neither, not {rank} and {world_size}."
+            )
+        self.world_size = _checks.integer("world_size", world_size, 1)
+        self.rank = _checks.index("rank", rank, self.world_size)
+        self.seed = _checks.integer("seed", seed, None)
+        # Persistent workers would never see a plain attribute change.
+        self._epoch = torch.tensor(_NO_EPOCH, device="cpu").share_memory_()
+        self._loaded: State | None = None
+        self._progress: State | None = None
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._epoch.share_memory_()  # a copy's is not shared yet
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = _checks.integer("epoch", epoch, 0, _checks.INT64_MAX)
+        self._epoch.fill_(epoch)
+        if self._progress and self._progress["epoch"] != epoch:
+            self._progress = None
+
+    def __iter__(self) -> Iterator[Sample]:
+        # No generator: a loaded state is for this iterator, even if it is never advanced.
+        progress = self._start()
+        if loaded := self._loaded:
+            self._check(loaded)  # again, as it may have been loaded before the workers started
+            if _states.continues(loaded["epoch"], self._given_epoch()):
+                progress = loaded
+        self._loaded, self._progress = None, progress
+        context = SourceContext(
+            progress["epoch"], self.rank, self.world_size, *_worker_and_count(), self.seed
+        )
+        state = self.adapter.clone_state(progress["adapter"])
+        return self._track(self.adapter.iter_samples(context, state=state), progress)
+
+    def state_dict(self) -> State:
+        """The place of the calling worker. `StatefulDataLoader` gathers those of all."""
+        return self._copy(self._loaded or self._progress or self._start())
+
+    def load_state_dict(self, state: State) -> None:
+        """Make the next iteration go on from `state`, unless `set_epoch` names a later epoch."""
+        self._check(state)
+        self._loaded = self._copy(state) | {"epoch": _states.count(state, "epoch")}
+
+    def _track(self, samples: Iterable[Sample], progress: State) -> Iterator[Sample]:
+        for sample in samples:
+            progress["adapter"] = state_after(sample, self.adapter)
+            stripped = dict(sample)
+            del stripped[STATE_KEY]
+            yield stripped
+
+    def _given_epoch(self) -> int | None:
+        epoch = int(self._epoch)
+        return None if epoch == _NO_EPOCH else epoch
+
+    def _start(self) -> State:
+        worker_id, num_workers = _worker_and_count()
+        return {
+            "version": 1,
+            "rank": self.rank,
+            "world_size": self.world_size,
+            "worker_id": worker_id,
+            "num_workers": max(1, num_workers),
+            "seed": self.seed,
+            "epoch": self._given_epoch() or 0,
+            "adapter": self.adapter.initial_state(),
+        }
+
+    def _copy(self, state: State) -> State:
+        return {**state, "adapter": self.adapter.clone_state(state["adapter"])}
+
+    def _check(self, state: State) -> None:
+        _states.check(
+            self,
+            state,
+            self._start(),
+            same=("rank", "world_size", "worker_id", "num_workers", "seed"),
+            cure="Save one state for each rank, and resume with the same ranks, workers and seed.",
+        )
+
+
+def _worker_and_count() -> tuple[int, int]:
+    worker = get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 0)
+
+
+def _default_rank_and_size() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
+        raise ValueError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group yet, so "
+            "every rank would read everything. Call init_process_group first, or give rank and "
+            "world_size."
+        )
+    return 0, 1
