@@ -4,7 +4,7 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..errors import TokenFileError
@@ -55,8 +55,15 @@ def data_path(path: str) -> str:
     return data
 
 
-def find_token_files(pattern: str) -> Found:
-    """The files that an absolute `pattern` names, in order."""
+def _raise(error: TokenFileError) -> None:
+    raise error
+
+
+def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _raise) -> Found:
+    """The files that an absolute `pattern` names, in order.
+
+    `report` gets the faults after which the search can go on.
+    """
     if os.path.isdir(pattern):
         if os.path.lexists(pattern + ".idx"):
             raise TokenFileError(
@@ -67,9 +74,10 @@ def find_token_files(pattern: str) -> Found:
     elif os.path.lexists(named := data_path(pattern)) or not re.search(r"[*?[]", pattern):
         return Found([named], is_search=False)
     else:
-        root, matches = _glob(pattern)
-    candidates = {path for match in matches for path in _files_under(match, frozenset())}
-    _refuse_lone_indexes(candidates)
+        root, matches = expand_glob(pattern)
+    candidates = {path for match in matches for path in files_under(match)}
+    for error in _lone_indexes(candidates):
+        report(error)
     paths = sorted(filter(_may_hold_tokens, candidates), key=sort_key)
     if not paths:
         passed = (
@@ -78,7 +86,8 @@ def find_token_files(pattern: str) -> Found:
         raise TokenFileError(
             f"{pattern} matches no token file{passed}. Check the path, and that it is mounted."
         )
-    _refuse_mixed_splits(pattern, [path.removeprefix(root) for path in paths])
+    for error in _mixed_splits(pattern, [path.removeprefix(root) for path in paths]):
+        report(error)
     return Found(paths, is_search=True)
 
 
@@ -97,7 +106,7 @@ def unreadable(path: str, error: OSError) -> TokenFileError:
     return TokenFileError(f"{path} does not exist. Check the path, and that it is mounted.{offer}")
 
 
-def _glob(pattern: str) -> tuple[str, list[str]]:
+def expand_glob(pattern: str) -> tuple[str, list[str]]:
     """The folders that exist are taken literally, even if they are named like `run[2]`."""
     root = pattern
     while not os.path.isdir(root):
@@ -108,7 +117,8 @@ def _glob(pattern: str) -> tuple[str, list[str]]:
     return root, [os.path.join(root, match) for match in matches]
 
 
-def _files_under(path: str, ancestors: frozenset[str]) -> Iterator[str]:
+def files_under(path: str, ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
+    """`path` itself or, if it is a folder, all in it that is not hidden."""
     if not os.path.isdir(path):
         yield path
     elif (real_path := os.path.realpath(path)) not in ancestors:  # else a link leads in a circle
@@ -119,7 +129,7 @@ def _files_under(path: str, ancestors: frozenset[str]) -> Iterator[str]:
         ancestors |= {real_path}
         for name in names:
             if not name.startswith("."):
-                yield from _files_under(os.path.join(path, name), ancestors)
+                yield from files_under(os.path.join(path, name), ancestors)
 
 
 def _may_hold_tokens(path: str) -> bool:
@@ -129,7 +139,7 @@ def _may_hold_tokens(path: str) -> bool:
     )
 
 
-def _refuse_lone_indexes(candidates: set[str]) -> None:
+def _lone_indexes(candidates: set[str]) -> Iterator[TokenFileError]:
     """An index without its tokens is the trace of a file that was not copied."""
     for path in sorted(candidates):
         for index_ending, data_ending in ((".idx", ".bin"), (".ds.index", ".ds")):
@@ -137,13 +147,13 @@ def _refuse_lone_indexes(candidates: set[str]) -> None:
             if stem == path or stem in candidates or stem + data_ending in candidates:
                 continue
             if not os.path.lexists(stem + data_ending):
-                raise TokenFileError(
+                yield TokenFileError(
                     f"{path} is an index whose tokens are missing. "
                     f"Copy {stem + data_ending} too, or remove the index."
                 )
 
 
-def _refuse_mixed_splits(pattern: str, names: list[str]) -> None:
+def _mixed_splits(pattern: str, names: list[str]) -> Iterator[TokenFileError]:
     words_of = {name: set(re.findall(r"[a-z]+", _words_apart(name).lower())) for name in names}
     telling = _HELD_OUT_WORDS - set.intersection(*words_of.values())
     held_out = [name for name, words in words_of.items() if words & telling]
@@ -153,7 +163,7 @@ def _refuse_mixed_splits(pattern: str, names: list[str]) -> None:
         if words & {"train", "training"} and not words & telling
     ]
     if held_out and training:
-        raise TokenFileError(
+        yield TokenFileError(
             f"{pattern} holds training data ({training[0].lstrip(os.sep)}) beside held-out data "
             f"({held_out[0].lstrip(os.sep)}). Narrow it to one of them, with a glob such as "
             "*train*. To read both, name each in a list."

@@ -1,0 +1,93 @@
+"""What the commands share: output for people and for programs, progress, and the extras."""
+
+import contextlib
+import importlib
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, TextIO
+
+from ..errors import PipelineDataError
+
+Report = dict[str, Any]
+
+_NOT_PLAIN_ASCII = re.compile(r"[^ -~]")
+
+
+class CommandError(PipelineDataError):
+    """A command cannot do what its arguments ask."""
+
+
+def escape(text: str) -> str:
+    """`text` with nothing that a terminal would obey or hide."""
+    return _NOT_PLAIN_ASCII.sub(lambda m: m[0] if m[0].isprintable() else ascii(m[0])[1:-1], text)
+
+
+def say(*lines: str, file: TextIO | None = None) -> None:
+    """Print lines that may quote any data, in any locale."""
+    file = file or sys.stdout
+    encoding = file.encoding or "utf-8"
+    for line in lines:
+        print(escape(line).encode(encoding, "backslashreplace").decode(encoding), file=file)
+
+
+def note(line: str) -> None:
+    say(line, file=sys.stderr)
+
+
+def print_report(report: Report, as_json: bool, lines: Callable[[Report], Iterable[str]]) -> None:
+    if as_json:
+        print(json.dumps(report))
+    else:
+        say(*lines(report))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> list[str]:
+    """Aligned lines. The first `left` columns hold words, and the others numbers."""
+    cells = [header, *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if column < left else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.2g}" if 0 < value < 0.01 else f"{value:,.3f}"
+    return f"{value:,}" if isinstance(value, int) else escape(str(value))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def import_extra(module: str, purpose: str) -> ModuleType:
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise CommandError(f"{purpose} needs {package}. Run: pip install {package}") from None
+
+
+@contextlib.contextmanager
+def progress(total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """A function that advances a bar on the terminal. The work goes on without either."""
+    if sys.stderr.isatty():
+        try:
+            tqdm = import_extra("tqdm", "A progress bar").tqdm
+        except CommandError as error:
+            if total > 10**8:
+                note(str(error))
+        else:
+            with tqdm(total=total, unit=unit, unit_scale=total > 9999, delay=1, leave=False) as bar:
+                yield bar.update
+            return
+    yield lambda _: None

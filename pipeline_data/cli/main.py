@@ -1,0 +1,173 @@
+"""The arguments of all commands. A command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from decimal import Decimal
+
+from .. import __version__
+from ..errors import PipelineDataError
+from .console import note
+
+_TOKENIZER = "a Hugging Face name, a tokenizer.json or its folder, or `bytes`"
+
+
+def main(argv: Sequence[str | os.PathLike[str]] | None = None) -> int:
+    """Run a command. The status is 0, 1 for a fault, or 2 for a misuse of the arguments."""
+    try:
+        arguments = _parser().parse_args(None if argv is None else [os.fspath(a) for a in argv])
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        status: int = importlib.import_module(f".{arguments.command}", __package__).run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # `| head` has seen enough; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        note("Interrupted.")
+        return 130
+    except (PipelineDataError, ImportError, OSError) as error:
+        note(f"error: {error}")
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pipeline-data",
+        description="From text to tokens, and answers about a run before and after it.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_arguments in (
+        ("tokenize", "turn text into token files and a recipe", _tokenize),
+        ("check", "find every bad file of a corpus", _check),
+        ("plan", "tell what a run will read", _plan),
+        ("show", "print what was in a step", _show),
+    ):
+        command = commands.add_parser(name, help=summary)
+        add_arguments(command)
+        if name != "tokenize":
+            command.add_argument("--json", action="store_true", help="print JSON, for programs")
+    return parser
+
+
+def _tokenize(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Turn text files (one document each), JSON Lines and Parquet into Megatron shards and "
+        "DIR/recipe.toml. After an interruption, the same command keeps the finished shards."
+    )
+    parser.epilog = "Example: %(prog)s texts/ --out corpus --tokenizer openai-community/gpt2"
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob; gzip or zstd too")
+    add("--out", required=True, metavar="DIR", help="a new or empty folder")
+    add("--tokenizer", default="bytes", metavar="NAME", help=f"{_TOKENIZER} (the default)")
+    add("--text-key", default="text", metavar="KEY", help="the key or column (default: text)")
+    add("--eot-token", metavar="TOKEN", help="ends each document (default: the tokenizer's own)")
+    add("--workers", type=_positive, metavar="N", help="encoding threads (default: one a core)")
+    add(
+        "--format",
+        choices=("text", "jsonl", "parquet"),
+        help="of all inputs (default: told from each one's name and content)",
+    )
+    add(
+        "--shard-bytes",
+        type=_positive,
+        default=10**9,
+        metavar="N",
+        help="the bytes of text after which a shard ends with its document (default: 1e9)",
+    )
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Report every bad file: format, truncation, ids outside the vocabulary, a likely wrong "
+        "dtype, a delimiter that never occurs, long runs of one token. The status is then 1."
+    )
+    parser.epilog = "Example: %(prog)s corpus/recipe.toml --full"
+    add = parser.add_argument
+    add(
+        "targets",
+        nargs="+",
+        metavar="RECIPE_OR_FILES",
+        help="a recipe (.toml), or token files, Megatron prefixes, folders and globs",
+    )
+    add("--full", action="store_true", help="read every token, not a sample of each file")
+    add(
+        "--max-run",
+        type=_positive,
+        default=1000,
+        metavar="N",
+        help="the longest run of one token that is no fault (default: 1000)",
+    )
+    add = parser.add_argument_group("for files without a recipe").add_argument
+    add("--dtype", metavar="T", help="of headerless files, such as uint16")
+    add("--vocab-size", type=_positive, metavar="N", help="all ids must be below it")
+    add("--delimiter", type=_count, metavar="ID", help="the id that opens or closes documents")
+    add("--ignore-loss-mask", action="store_true", help="accept datatrove files with a .loss")
+
+
+def _plan(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Tell, for each source and phase, what a run draws, when it repeats and what it loses. "
+        "The status is 1 if the layout does not divide, or the stream ends before --steps."
+    )
+    parser.epilog = "Example: %(prog)s recipe.toml --steps 1e5 --dp 8 --pp 4 --micro-batch-size 2"
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="a TOML file")
+    add(
+        "--steps",
+        type=_positive,
+        metavar="N",
+        help="the length of the run (default: to the stream's end or, if it has none, until as "
+        "many tokens are drawn as the sources have)",
+    )
+    add("--plot", metavar="FILE", help="draw the mix and the passes into a .png, .svg or .pdf")
+    add = parser.add_argument_group("a layout (what is left out is 1)").add_argument
+    add("--dp", type=_positive, metavar="N", help="data-parallel ranks")
+    add("--pp", type=_positive, metavar="N", help="pipeline-parallel ranks")
+    add("--micro-batch-size", type=_positive, metavar="N", help="rows of a micro-batch")
+
+
+def _show(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Print the source, file, offset, pass, segments and text of a step's rows."
+    parser.epilog = "Example: %(prog)s recipe.toml --step 81250 --rows 0:4"
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="a TOML file")
+    add("--step", type=_count, required=True, metavar="N", help="counted from 0")
+    add("--rows", type=_rows, metavar="A:B", help="rows A to B - 1, or one row (default: all)")
+    add(
+        "--tokenizer",
+        metavar="NAME",
+        help=f"{_TOKENIZER} (default: the one that `tokenize` used; without one, ids are printed)",
+    )
+    add("--split", choices=("train", "validation"), default="train", help="(default: train)")
+
+
+def _count(text: str) -> int:
+    """81250, 81,250, 81_250 or 8.125e4."""
+    if re.fullmatch(r"\d{1,3}(,\d{3})+|\d+(_\d+)*|\d+(\.\d+)?[eE]\+?\d{1,2}", text):
+        number = Decimal(text.replace(",", ""))
+        if number == int(number):
+            return int(number)
+    raise argparse.ArgumentTypeError(f"must be a whole number that is not negative, not {text!r}")
+
+
+def _positive(text: str) -> int:
+    if (number := _count(text)) == 0:
+        raise argparse.ArgumentTypeError("must be at least 1, not 0")
+    return number
+
+
+def _rows(text: str) -> slice:
+    first, colon, stop = text.partition(":")
+    if not colon:
+        return slice(_count(first), _count(first) + 1)
+    rows = slice(_count(first or "0"), _count(stop) if stop else None)
+    if rows.stop is not None and rows.stop <= rows.start:
+        raise argparse.ArgumentTypeError(f"{text} is no row: A:B is the rows A to B - 1")
+    return rows

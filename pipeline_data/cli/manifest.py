@@ -1,0 +1,53 @@
+"""`tokenize.json`: what `tokenize` has written into a folder, and with which tokenizer."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from ..files.writer import write_text
+from .console import CommandError
+
+MANIFEST_NAME = "tokenize.json"
+TOKENIZER_NAME = "tokenizer.json"
+
+_VERSION = 1
+
+
+@dataclasses.dataclass
+class Manifest:
+    tokenizer: str  # "bytes", or the SHA-256 of the folder's tokenizer.json
+    vocab_size: int
+    eot_token_id: int
+    shard_bytes: int
+    finished: bool = False
+    # For each: name, documents, tokens, and text_sha256, by which a later run knows its input.
+    shards: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        path = folder / MANIFEST_NAME
+        if not path.exists():
+            return None
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields.pop("version")) > _VERSION:
+                raise CommandError(
+                    f"{path} has version {version}, but this release of pipeline_data knows "
+                    f"{_VERSION}. Upgrade it."
+                )
+            return cls(**fields)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise CommandError(
+                f"{path} is damaged, or `tokenize` did not write it. Copy it again or move it away."
+            ) from None
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps({"version": _VERSION, **vars(self)}, indent=1)
+        write_text(folder / MANIFEST_NAME, text + "\n", replace=True)
+
+    def wrote(self, path: Path) -> bool:
+        return any(path.name == f"{shard['name']}.bin" for shard in self.shards)
+
+    def tokenizer_name(self, folder: Path) -> str:
+        return "bytes" if self.tokenizer == "bytes" else str(folder / TOKENIZER_NAME)
