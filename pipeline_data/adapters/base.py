@@ -3,11 +3,11 @@
 import copy
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from .. import _checks
+from .. import _checks, _states
 from .._states import State
 
 Sample = dict[str, Any]
@@ -106,6 +106,29 @@ class ShardableSourceAdapter(BaseSourceAdapter):
         if _checks.flag("shuffle", shuffle):
             random.Random(context.seed + context.epoch + seed_offset).shuffle(ordered)
         return ordered[context.global_worker_id :: context.global_worker_count]
+
+
+class CheckedAdapter(BaseSourceAdapter):
+    """An adapter of this package: it refuses a foreign state at once, not at the first sample."""
+
+    _settings: tuple[str, ...]  # the keys of a state that must be those of the initial state
+    _counts: tuple[str, ...]  # the keys that count something
+    _cure: str  # for a state with other settings
+
+    @abstractmethod
+    def _samples(self, context: SourceContext, state: State) -> Iterator[Sample]: ...
+
+    def iter_samples(
+        self, context: SourceContext, *, state: State | None = None
+    ) -> Iterator[Sample]:
+        if not isinstance(context, SourceContext):
+            raise TypeError(f"context must be a SourceContext, not {context!r}.")
+        return self._samples(context, self._checked(state))
+
+    def _checked(self, state: State | None) -> State:
+        state = self.normalize_state(state)
+        _states.check(self, state, self.initial_state(), same=self._settings, cure=self._cure)
+        return state | {key: _states.count(state, key) for key in self._counts}
 
 
 def check_adapter(name: str, value: Any) -> BaseSourceAdapter:

@@ -4,16 +4,28 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 
-from .. import _checks, _states
+from .. import _checks
 from .._states import State
 from ..order.mixture import Mixture
-from .base import STATE_KEY, BaseSourceAdapter, Sample, SourceContext, check_adapter, state_after
+from .base import (
+    STATE_KEY,
+    BaseSourceAdapter,
+    CheckedAdapter,
+    Sample,
+    SourceContext,
+    check_adapter,
+    state_after,
+)
 
 _DRAW_BLOCK = 1024
 
 
-class SequentialSourceAdapter(BaseSourceAdapter):
+class SequentialSourceAdapter(CheckedAdapter):
     """Named adapters, one after the other."""
+
+    _settings = ("names",)
+    _counts = ("children_done",)
+    _cure = "Give it the same adapters in the same order."
 
     def __init__(self, adapters: Mapping[str, BaseSourceAdapter]) -> None:
         self.adapters = _check_children(adapters)
@@ -39,17 +51,6 @@ class SequentialSourceAdapter(BaseSourceAdapter):
         }
         return dict(state, children_done=0, children=children)
 
-    def iter_samples(
-        self, context: SourceContext, *, state: State | None = None
-    ) -> Iterator[Sample]:
-        return self._samples(context, self._checked(state))
-
-    def _checked(self, state: State | None) -> State:
-        state = self.normalize_state(state)
-        cure = "Give it the same adapters in the same order."
-        _states.check(self, state, self.initial_state(), same=("names",), cure=cure)
-        return dict(state, children_done=_states.count(state, "children_done"))
-
     def _samples(self, context: SourceContext, state: State) -> Iterator[Sample]:
         children = state["children"]
         for done, (name, child) in enumerate(self.adapters.items()):
@@ -60,11 +61,15 @@ class SequentialSourceAdapter(BaseSourceAdapter):
                 yield {**sample, STATE_KEY: dict(state, children_done=done, children=children)}
 
 
-class WeightedSourceAdapter(BaseSourceAdapter):
+class WeightedSourceAdapter(CheckedAdapter):
     """An endless mix of named adapters, each cycled. Samples gain a "source_name".
 
     Every prefix of a worker's stream is within 2 samples of each weight.
     """
+
+    _settings = ("weights",)
+    _counts = ("draws",)
+    _cure = "Give it the same names and weights."
 
     def __init__(
         self, adapters: Mapping[str, BaseSourceAdapter], weights: Mapping[str, float]
@@ -93,17 +98,6 @@ class WeightedSourceAdapter(BaseSourceAdapter):
 
     def is_cycle_start_state(self, state: State | None) -> bool:
         return not self._checked(state)["draws"]
-
-    def iter_samples(
-        self, context: SourceContext, *, state: State | None = None
-    ) -> Iterator[Sample]:
-        return self._samples(context, self._checked(state))
-
-    def _checked(self, state: State | None) -> State:
-        state = self.normalize_state(state)
-        cure = "Give it the same names and weights."
-        _states.check(self, state, self.initial_state(), same=("weights",), cure=cure)
-        return dict(state, draws=_states.count(state, "draws"))
 
     def _samples(self, context: SourceContext, state: State) -> Iterator[Sample]:
         children, unshared, draws = state["children"], state["unshared"], state["draws"]

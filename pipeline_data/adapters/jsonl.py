@@ -7,10 +7,10 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from .. import _checks, _states
+from .. import _checks
 from .._states import State
 from ..order.permutation import Permutation
-from .base import STATE_KEY, Sample, ShardableSourceAdapter, SourceContext
+from .base import STATE_KEY, CheckedAdapter, Sample, ShardableSourceAdapter, SourceContext
 from .text import MAX_LINE_BYTES, Path, TextFileError, line_error, read_lines
 
 _decode = json.JSONDecoder().raw_decode
@@ -26,12 +26,16 @@ def read_records(
             yield number, _parse(path, number, text)
 
 
-class JsonlSourceAdapter(ShardableSourceAdapter):
+class JsonlSourceAdapter(CheckedAdapter, ShardableSourceAdapter):
     """The records of plain, gzip or zstd files.
 
     Workers share out the files or, if those are fewer than the workers, the records of each file.
     `shuffle` orders a worker's files anew for each epoch and cycle; it never changes the share.
     """
+
+    _settings = ("files_digest", "shuffle")
+    _counts = ("cycle", "files_done", "offset", "line", "records")
+    _cure = "Give it the same shuffle, and files of the same names and sizes in the same order."
 
     def __init__(
         self,
@@ -65,20 +69,6 @@ class JsonlSourceAdapter(ShardableSourceAdapter):
 
     def advance_cycle(self, state: State | None) -> State:
         return {**self.initial_state(), "cycle": self._checked(state)["cycle"] + 1}
-
-    def iter_samples(
-        self, context: SourceContext, *, state: State | None = None
-    ) -> Iterator[Sample]:
-        return self._samples(context, self._checked(state))
-
-    def _checked(self, state: State | None) -> State:
-        state = self.normalize_state(state)
-        cure = "Give it the same shuffle, and files of the same names and sizes in the same order."
-        _states.check(
-            self, state, self.initial_state(), same=("files_digest", "shuffle"), cure=cure
-        )
-        counts = ("cycle", "files_done", "offset", "line", "records")
-        return state | {key: _states.count(state, key) for key in counts}
 
     def _samples(self, context: SourceContext, state: State) -> Iterator[Sample]:
         num_workers, worker = context.global_worker_count, context.global_worker_id
