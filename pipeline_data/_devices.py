@@ -1,5 +1,6 @@
 """Moves host data to a device. Only code that makes tensors imports this, and with it torch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,3 +26,26 @@ def to_device(data: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+class SideStream:
+    """Copies to a GPU beside the trainer's kernels. For any other device it only moves."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def move(self, data: Sequence[NDArray[Any] | torch.Tensor]) -> list[torch.Tensor]:
+        """The calling thread waits for the copies, so that no stream of the trainer's has to."""
+        if self._stream is None:
+            return [to_device(item, self._device) for item in data]
+        with torch.cuda.stream(self._stream):
+            tensors = [to_device(item, self._device) for item in data]
+        self._stream.synchronize()
+        return tensors
+
+    def hand_over(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Keep the memory of `tensors` from later copies while the current stream reads it."""
+        if self._stream is not None:
+            for tensor in tensors:
+                tensor.record_stream(torch.cuda.current_stream(self._device))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 from . import _checks, _states
 from ._states import State
-from .errors import StateError
+from .errors import RecipeError, StateError
 
 
 def mpipe_owned_micros(
@@ -32,6 +33,24 @@ def mpipe_owned_micros(
         return frozenset(range(pp_rank, micro_batch_num, num_owners))
     leftovers = range(num_owners, micro_batch_num) if pp_rank == 0 else ()
     return frozenset((pp_rank, *leftovers))
+
+
+def micro_batches_per_step(batch_size: int, dp_size: int, micro_batch_size: int) -> int:
+    """How many micro-batches each DP rank gets of a global batch, which they must divide."""
+    micro_batch_num, rest = divmod(batch_size, dp_size * micro_batch_size)
+    if not rest:
+        return micro_batch_num
+    name, total, wanted = "micro_batch_size", batch_size // dp_size, micro_batch_size
+    if batch_size % dp_size:
+        name, total, wanted = "dp_size", batch_size, dp_size
+    small = [size for size in range(1, math.isqrt(total) + 1) if total % size == 0]
+    divisors = sorted({*small, *(total // size for size in small)})
+    *others, last = sorted(sorted(divisors, key=lambda size: max(size / wanted, wanted / size))[:3])
+    choices = f"{', '.join(map(str, others))} or {last}" if others else last
+    raise RecipeError(
+        f"global_batch_size {batch_size} is not a multiple of dp_size * micro_batch_size = "
+        f"{dp_size} * {micro_batch_size}. Use {name} {choices}."
+    )
 
 
 @dataclass

@@ -35,11 +35,24 @@ class History:
     def state_at(self, step: int) -> dict[str, Any]:
         drawn = self._timeline.stretch_at(step - 1).draws_before(step) if step else ()
         names = [name for name, draws in zip(self._spans, drawn, strict=False) if draws]
-        return {"version": STATE_VERSION, "step": step, "history": self._as_json(step, names)}
+        sources = {name: self._sources[name] for name in names}
+        history = {**self._settings, "phases": self._phases_before(step), "sources": sources}
+        text = json.dumps(history, sort_keys=True, separators=(",", ":"))
+        return {"version": STATE_VERSION, "step": step, "history": text}
 
-    def whole(self) -> str:
-        """The history of a run that has no future left."""
-        return self._as_json(_checks.INT64_MAX, list(self._spans))
+    def claims(self) -> dict[str, Any]:
+        """What ranks compare: all that decides any step, in short words."""
+        sources = {
+            f"source {name!r}": f"{s['files']:,} files with {s['tokens']:,} tokens {_tag(s)}"
+            for name, s in self._sources.items()
+        }
+        phases = self._phases_before(_checks.INT64_MAX)
+        return {
+            **self._settings,
+            **sources,
+            "global_batch_size": phases[0]["global_batch_size"],
+            "the course of weights and phases": _tag(phases),
+        }
 
     def resume_step(self, state: Mapping[str, Any], strict: bool) -> int:
         step, text = _step_and_history(state)
@@ -74,11 +87,6 @@ class History:
             }
             for name, spans in self._spans.items()
         }
-
-    def _as_json(self, step: int, names: list[str]) -> str:
-        sources = {name: self._sources[name] for name in names}
-        history = {**self._settings, "phases": self._phases_before(step), "sources": sources}
-        return json.dumps(history, sort_keys=True, separators=(",", ":"))
 
     def _phases_before(self, step: int) -> list[dict[str, Any]]:
         """The first has all settings; a later one has its weights only if they change."""
@@ -152,6 +160,11 @@ def _digest(span: Span) -> str:
     """Of token ids, not of bytes, so that a corpus may be converted to another format or dtype."""
     facts = struct.pack("<qq", span.first_token, span.num_tokens) + span.file._head_digest
     return base64.b64encode(hashlib.blake2b(facts, digest_size=_DIGEST_BYTES).digest()).decode()
+
+
+def _tag(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True)
+    return f"#{hashlib.blake2b(text.encode(), digest_size=_DIGEST_BYTES).hexdigest()}"
 
 
 def _change_of_phases(phases_then: list[Any], phases_now: list[Any]) -> str | None:

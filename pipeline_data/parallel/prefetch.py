@@ -1,0 +1,77 @@
+"""Runs an iterator a few items ahead of its consumer."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Generator
+from typing import Generic, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Prefetcher(Generic[T]):
+    """The items of `items`, then its error or None. With `depth` 0 there is no thread.
+
+    `interrupt` wakes `items` if it is blocked. Neither may refer to the loader: the thread would
+    keep it alive, and with it itself.
+    """
+
+    def __init__(
+        self, items: Generator[T, None, None], depth: int, interrupt: Callable[[], None]
+    ) -> None:
+        self._items, self._interrupt = items, interrupt
+        self._results: queue.SimpleQueue[T | BaseException | None] = queue.SimpleQueue()
+        self._room = threading.Semaphore(depth)
+        self._is_stopped = False
+        self._pid = os.getpid()
+        self._thread = None
+        if depth:
+            gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+            self._thread = threading.Thread(
+                target=self._run, args=(gpu,), name="pipeline_data prefetch", daemon=True
+            )
+            self._thread.start()
+
+    def get(self, timeout: float, lateness: Callable[[], Exception]) -> T | None:
+        if self._thread is None:
+            return next(self._items, None)
+        try:
+            result = self._results.get(timeout=timeout)
+        except queue.Empty:
+            raise lateness() from None
+        self._room.release()
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def stop(self, patience: float) -> bool:
+        """Whether the thread has ended. One that is still in gloo at exit aborts the process."""
+        if (
+            os.getpid() != self._pid
+        ):  # a forked worker has the connections, but they are not its own
+            return True
+        self._is_stopped = True
+        self._room.release()
+        self._interrupt()
+        if self._thread is None:
+            self._items.close()
+            return True
+        if self._thread is not threading.current_thread():  # the garbage collector runs anywhere
+            self._thread.join(patience)
+        return not self._thread.is_alive()
+
+    def _run(self, gpu: int | None) -> None:
+        try:
+            if gpu is not None:
+                torch.cuda.set_device(gpu)  # a new thread starts on GPU 0
+            while self._room.acquire() and not self._is_stopped:
+                self._results.put(next(self._items))
+        except StopIteration:
+            self._results.put(None)
+        except BaseException as error:
+            self._results.put(error)
+        finally:
+            self._interrupt()  # so that no peer waits for a step that will not come
+            self._items.close()

@@ -1,0 +1,126 @@
+"""Where this rank stands in the parallel layout."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import torch.distributed as dist
+
+from .. import _checks
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Topology:
+    """This rank's place along data, pipeline and context parallelism.
+
+    Ranks with the same three places, such as tensor-parallel ones, get the same data. The groups
+    are torch's, of any backend. No data is sent on them: they tell the loader whom to meet.
+    """
+
+    dp_rank: int = 0
+    dp_size: int = 1
+    pp_rank: int = 0
+    pp_size: int = 1
+    cp_rank: int = 0
+    cp_size: int = 1
+    pp_group: dist.ProcessGroup | None = None
+    dp_group: dist.ProcessGroup | None = None
+    cp_group: dist.ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        for axis in ("dp", "pp", "cp"):
+            size = _checks.integer(f"{axis}_size", values[f"{axis}_size"], 1)
+            rank = _checks.index(f"{axis}_rank", values[f"{axis}_rank"], size)
+            values.update({f"{axis}_size": size, f"{axis}_rank": rank})
+            group = values[f"{axis}_group"]
+            if group is not None and _place_in(f"{axis}_group", group) != (rank, size):
+                raise ValueError(
+                    f"This is rank {group.rank()} of {group.size()} in {axis}_group, but "
+                    f"{axis}_rank is {rank} and {axis}_size is {size}. Pass the group's own."
+                )
+
+    @classmethod
+    def from_mesh(
+        cls,
+        mesh: "DeviceMesh",
+        *,
+        dp: Names = ("dp", "dp_replicate", "dp_shard"),
+        pp: str | None = "pp",
+        cp: str | None = "cp",
+        same_data: Names = ("tp",),
+    ) -> Self:
+        """The layout of a mesh whose every dimension is named in one of the four arguments.
+
+        Several DP dimensions are joined into one group, so every rank must make this call.
+        """
+        if not getattr(mesh, "mesh_dim_names", None):
+            raise ValueError(f"mesh must be a DeviceMesh with mesh_dim_names, not {mesh!r}.")
+        roles = {"dp": dp, "pp": pp, "cp": cp, "same_data": same_data}
+        dimensions: dict[str, list[str]] = {role: [] for role in roles}
+        for name in mesh.mesh_dim_names or ():
+            claims = [role for role, names in roles.items() if name in _as_tuple(names)]
+            if len(claims) != 1:
+                raise ValueError(
+                    f"The mesh dimension {name!r} is named in {' and '.join(claims) or 'no role'}. "
+                    "Name it in exactly one: dp=(...) if its ranks train on different rows, "
+                    "same_data=(...) if on the same rows, or pp or cp."
+                )
+            dimensions[claims[0]].append(name)
+        if mesh.get_coordinate() is None:
+            raise ValueError(f"This rank is not in {mesh}. Pass a mesh that holds it.")
+        places: dict[str, Any] = {}
+        for axis in ("dp", "pp", "cp"):
+            if names := dimensions[axis]:
+                joined = mesh[tuple(names)]._flatten() if len(names) > 1 else mesh[names[0]]
+                group = joined.get_group()
+                places[f"{axis}_group"] = group
+                places[f"{axis}_rank"], places[f"{axis}_size"] = _place_in(axis, group)
+        return cls(**places)
+
+    @classmethod
+    def data_parallel(cls, group: dist.ProcessGroup | None = None) -> Self:
+        """Every rank of `group`, by default of the world, trains on rows of its own."""
+        if group is None and not dist.is_initialized():
+            if world_size() > 1:
+                raise ValueError(
+                    f"WORLD_SIZE is {world_size()}, but there is no process group yet. "
+                    "Call torch.distributed.init_process_group first."
+                )
+            return cls()
+        group = dist.group.WORLD if group is None else group
+        rank, size = _place_in("group", group)
+        return cls(dp_rank=rank, dp_size=size, dp_group=group)
+
+
+def checked_topology(topology: Topology | None) -> Topology:
+    if topology is None and world_size() > 1:
+        raise ValueError(
+            f"In a world of {world_size()} ranks the loader needs a topology: a guess would give "
+            "ranks the wrong data. Pass Topology.from_mesh(mesh) or Topology.data_parallel(), "
+            "or Topology() for this rank to get whole batches."
+        )
+    if not isinstance(topology, Topology | None):
+        raise TypeError(f"topology must be a Topology, not {topology!r}. See Topology.from_mesh.")
+    return topology or Topology()
+
+
+def world_size() -> int:
+    """Also before there is a process group, if a launcher has announced one."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE") or 1)
+
+
+def _place_in(name: str, group: object) -> tuple[int, int]:
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"{name} must be a process group that holds this rank, not {group!r}.")
+    return group.rank(), group.size()
+
+
+def _as_tuple(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
