@@ -33,6 +33,7 @@ cdef inline int require(bint condition, str rule) except -1:
     return 0
 
 
+include "arrays.pxi"
 include "permutation.pxi"
 include "mixture.pxi"
 include "locate.pxi"

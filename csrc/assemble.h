@@ -28,7 +28,9 @@ typedef struct {
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
+#include <string.h>
 
+#define BLOCK 32
 #define AVX2_INLINE static inline __attribute__((target("avx2"), always_inline))
 
 /* Indexed by which of eight positions end a segment: their ids, were the first at (0, 0), and
@@ -73,48 +75,98 @@ AVX2_INLINE __m256i high_as_int64(__m256i eight) {
     return _mm256_cvtepi32_epi64(_mm256_extracti128_si256(eight, 1));
 }
 
+/* All ones for each of the eight positions from `i` on that ends a segment. */
+AVX2_INLINE __m256i eight_ends(const Row *row, const char *window, int width, int64_t i) {
+    const __m256i marks = eight_tokens_as_int32(window + (i + row->lookahead) * width, width);
+    const __m256i matches = _mm256_cmpeq_epi32(marks, _mm256_set1_epi32((int32_t)row->delimiter));
+    return _mm256_and_si256(matches, _mm256_set1_epi32(row->delimiter >= 0 ? -1 : 0));
+}
+
+AVX2_INLINE void assemble_eight(const Row *row, const char *window, int width, Progress *at) {
+    const int64_t i = at->done;
+    const char *inputs = window + i * width;
+    const __m256i is_end = eight_ends(row, window, width, i);
+    const int ends = _mm256_movemask_ps(_mm256_castsi256_ps(is_end));
+    const __m256i segments = eight_bytes_as_int32(SEGMENTS[ends]);
+    if (row->input_ids) {
+        store_eight_int64(row->input_ids + i, four_tokens_as_int64(inputs, width),
+                          four_tokens_as_int64(inputs + 4 * width, width));
+    }
+    if (row->targets) {
+        __m256i low = four_tokens_as_int64(inputs + width, width);
+        __m256i high = four_tokens_as_int64(inputs + 5 * width, width);
+        if (row->ignore_boundary_targets) {
+            const __m256i ignored = _mm256_set1_epi64x(IGNORED_TARGET);
+            low = _mm256_blendv_epi8(low, ignored, low_as_int64(is_end));
+            high = _mm256_blendv_epi8(high, ignored, high_as_int64(is_end));
+        }
+        store_eight_int64(row->targets + i, low, high);
+    }
+    if (row->segment_ids) {
+        _mm256_storeu_si256((__m256i *)(row->segment_ids + i),
+                            _mm256_add_epi32(segments, _mm256_set1_epi32(at->segment)));
+        at->segment += SEGMENTS[ends][8];
+    }
+    if (row->position_ids) {
+        const __m256i goes_on = _mm256_cmpeq_epi32(segments, _mm256_setzero_si256());
+        const __m256i carried = _mm256_and_si256(goes_on, _mm256_set1_epi32(at->position));
+        const __m256i ids = _mm256_add_epi32(eight_bytes_as_int32(POSITIONS[ends]), carried);
+        store_eight_int64(row->position_ids + i, low_as_int64(ids), high_as_int64(ids));
+        at->position = (at->position & -(ends == 0)) + POSITIONS[ends][8];
+    }
+    if (row->segment_ends) {
+        row->segment_ends[i / 8] = (uint8_t)ends;
+    }
+    at->done += 8;
+}
+
+AVX2_INLINE void widen_block(int64_t *to, const char *tokens, int width) {
+    for (int i = 0; i < BLOCK; i += 4) {
+        _mm256_storeu_si256((__m256i *)(to + i), four_tokens_as_int64(tokens + i * width, width));
+    }
+}
+
+/* Most blocks lie within a segment, and for those little more than the stores is needed. */
+AVX2_INLINE void assemble_inner_block(const Row *row, const char *window, int width, Progress *at) {
+    const int64_t first = at->done;
+    if (row->input_ids) {
+        widen_block(row->input_ids + first, window + first * width, width);
+    }
+    if (row->targets) {
+        widen_block(row->targets + first, window + (first + 1) * width, width);
+    }
+    for (int i = 0; row->segment_ids && i < BLOCK; i += 8) {
+        _mm256_storeu_si256((__m256i *)(row->segment_ids + first + i),
+                            _mm256_set1_epi32(at->segment));
+    }
+    for (int i = 0; row->position_ids && i < BLOCK; i += 4) {
+        _mm256_storeu_si256((__m256i *)(row->position_ids + first + i),
+                            _mm256_add_epi64(_mm256_set1_epi64x(at->position),
+                                             _mm256_setr_epi64x(i, i + 1, i + 2, i + 3)));
+    }
+    if (row->segment_ends) {
+        memset(row->segment_ends + first / 8, 0, BLOCK / 8);
+    }
+    at->position += BLOCK;
+    at->done += BLOCK;
+}
+
+/* `row` is a copy, so that the compiler need not load it again after each store. */
 AVX2_INLINE Progress assemble_eights(const Row row, const char *window, const int width) {
-    const __m256i delimiter = _mm256_set1_epi32((int32_t)row.delimiter);
-    const __m256i has_delimiter = _mm256_set1_epi32(row.delimiter >= 0 ? -1 : 0);
-    const __m256i ignored = _mm256_set1_epi64x(IGNORED_TARGET);
-    int32_t segment = 0, position = 0;
-    int64_t i = 0;
-    for (; i + 8 <= row.seq_len; i += 8) {
-        const char *inputs = window + i * width;
-        const __m256i marks = eight_tokens_as_int32(inputs + row.lookahead * width, width);
-        const __m256i is_end = _mm256_and_si256(_mm256_cmpeq_epi32(marks, delimiter), has_delimiter);
-        const int ends = _mm256_movemask_ps(_mm256_castsi256_ps(is_end));
-        const __m256i segments = eight_bytes_as_int32(SEGMENTS[ends]);
-        if (row.input_ids) {
-            store_eight_int64(row.input_ids + i, four_tokens_as_int64(inputs, width),
-                              four_tokens_as_int64(inputs + 4 * width, width));
+    Progress at = {0, 0, 0};
+    while (at.done + BLOCK <= row.seq_len) {
+        __m256i ends = _mm256_setzero_si256();
+        for (int i = 0; i < BLOCK; i += 8) {
+            ends = _mm256_or_si256(ends, eight_ends(&row, window, width, at.done + i));
         }
-        if (row.targets) {
-            __m256i low = four_tokens_as_int64(inputs + width, width);
-            __m256i high = four_tokens_as_int64(inputs + 5 * width, width);
-            if (row.ignore_boundary_targets) {
-                low = _mm256_blendv_epi8(low, ignored, low_as_int64(is_end));
-                high = _mm256_blendv_epi8(high, ignored, high_as_int64(is_end));
-            }
-            store_eight_int64(row.targets + i, low, high);
-        }
-        if (row.segment_ids) {
-            _mm256_storeu_si256((__m256i *)(row.segment_ids + i),
-                                _mm256_add_epi32(segments, _mm256_set1_epi32(segment)));
-            segment += SEGMENTS[ends][8];
-        }
-        if (row.position_ids) {
-            const __m256i goes_on = _mm256_cmpeq_epi32(segments, _mm256_setzero_si256());
-            const __m256i carried = _mm256_and_si256(goes_on, _mm256_set1_epi32(position));
-            const __m256i ids = _mm256_add_epi32(eight_bytes_as_int32(POSITIONS[ends]), carried);
-            store_eight_int64(row.position_ids + i, low_as_int64(ids), high_as_int64(ids));
-            position = (position & -(ends == 0)) + POSITIONS[ends][8];
-        }
-        if (row.segment_ends) {
-            row.segment_ends[i / 8] = (uint8_t)ends;
+        if (_mm256_testz_si256(ends, ends)) {
+            assemble_inner_block(&row, window, width, &at);
+        } else {
+            for (int i = 0; i < BLOCK; i += 8) assemble_eight(&row, window, width, &at);
         }
     }
-    return (Progress){i, segment, position};
+    while (at.done + 8 <= row.seq_len) assemble_eight(&row, window, width, &at);
+    return at;
 }
 
 /* Assembles all but the last `seq_len % 8` positions. */
@@ -123,7 +175,23 @@ static Progress assemble_avx2(const Row *row, const void *window, int width) {
     return width == 2 ? assemble_eights(*row, window, 2) : assemble_eights(*row, window, 4);
 }
 
+/* Lets convert.pxi check a window's ids several times faster than baseline x86-64 can. */
+__attribute__((target("avx2")))
+static uint32_t largest_token_avx2(const void *tokens, int64_t count, int width) {
+    uint16_t narrow = 0;
+    uint32_t wide = 0;
+    if (width == 2) {
+        for (const uint16_t *at = tokens; count--; at++) narrow = *at > narrow ? *at : narrow;
+        return narrow;
+    }
+#pragma GCC unroll 4
+    for (const uint32_t *at = tokens; count--; at++) wide = *at > wide ? *at : wide;
+    return wide;
+}
+
 #else
+
+static uint32_t largest_token_avx2(const void *tokens, int64_t count, int width) { return 0; }
 
 static int set_up_avx2(void) { return 0; }
 

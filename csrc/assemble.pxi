@@ -21,6 +21,7 @@ cdef extern from "assemble.h" nogil:
 
     bint set_up_avx2()
     Progress assemble_avx2(const Row* row, const void* window, int width)
+    uint32_t largest_token_avx2(const void* tokens, int64_t count, int width)
 
 ctypedef fused token_t:
     uint16_t
@@ -112,26 +113,6 @@ cdef void assemble_row(Row row, Py_ssize_t index, const void* window, int width)
         assemble_portably(row, <const uint32_t*>window, at)
 
 
-ctypedef fused field_t:
-    uint8_t
-    int32_t
-    int64_t
-
-
-cdef field_t* first_of(field_t[:, ::1] field, Py_ssize_t rows, Py_ssize_t columns) except? NULL:
-    if field is None:
-        return NULL
-    if field.shape[0] != rows or field.shape[1] != columns:
-        raise ValueError(
-            f"an output must have the shape ({rows}, {columns}), "
-            f"not ({field.shape[0]}, {field.shape[1]})"
-        )
-    if rows == 0:
-        return NULL
-    require(<size_t>&field[0, 0] % sizeof(field_t) == 0, "an output must be aligned")
-    return &field[0, 0]
-
-
 cdef int width_of(const uint8_t[:, ::1] windows, int64_t seq_len) except -1:
     cdef Py_ssize_t width = windows.shape[1] // (seq_len + 1)
     require(
@@ -151,9 +132,7 @@ cdef class Assembly:
 
     cdef Row first_row
     cdef Py_ssize_t num_rows
-    cdef int64_t[:, ::1] input_ids, targets, position_ids
-    cdef int32_t[:, ::1] segment_ids
-    cdef uint8_t[:, ::1] segment_ends
+    cdef Held input_ids, targets, segment_ids, position_ids, segment_ends
 
     def __cinit__(
         self,
@@ -162,27 +141,27 @@ cdef class Assembly:
         int64_t delimiter,
         bint delimiter_opens,
         bint ignore_boundary_targets,
-        int64_t[:, ::1] input_ids,
-        int64_t[:, ::1] targets,
-        int32_t[:, ::1] segment_ids,
-        int64_t[:, ::1] position_ids,
-        uint8_t[:, ::1] segment_ends,
+        input_ids,
+        targets,
+        segment_ids,
+        position_ids,
+        segment_ends,
     ):
         require(num_rows >= 0, "num_rows must not be negative")
         require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
         require(-1 <= delimiter <= <int64_t>UINT32_MAX, "the delimiter must be a token id or -1")
         self.num_rows = num_rows
-        self.input_ids = input_ids
-        self.targets = targets
-        self.segment_ids = segment_ids
-        self.position_ids = position_ids
-        self.segment_ends = segment_ends
+        self.input_ids = hold_output(input_ids, sizeof(int64_t), num_rows, seq_len)
+        self.targets = hold_output(targets, sizeof(int64_t), num_rows, seq_len)
+        self.segment_ids = hold_output(segment_ids, sizeof(int32_t), num_rows, seq_len)
+        self.position_ids = hold_output(position_ids, sizeof(int64_t), num_rows, seq_len)
+        self.segment_ends = hold_output(segment_ends, 1, num_rows, (seq_len + 7) // 8)
         self.first_row = Row(
-            first_of(input_ids, num_rows, seq_len),
-            first_of(targets, num_rows, seq_len),
-            first_of(segment_ids, num_rows, seq_len),
-            first_of(position_ids, num_rows, seq_len),
-            first_of(segment_ends, num_rows, (seq_len + 7) // 8),
+            <int64_t*>self.input_ids.view.buf,
+            <int64_t*>self.targets.view.buf,
+            <int32_t*>self.segment_ids.view.buf,
+            <int64_t*>self.position_ids.view.buf,
+            <uint8_t*>self.segment_ends.view.buf,
             seq_len,
             delimiter,
             delimiter_opens,

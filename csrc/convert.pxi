@@ -17,19 +17,25 @@ cdef void swap_bytes(uint8_t* data, int64_t count, int item_bytes) noexcept nogi
         data += item_bytes
 
 
+cdef inline bint any_reaches(const item_t* items, int64_t count, item_t limit) noexcept nogil:
+    cdef item_t found = 0
+    cdef int64_t i
+    if uses_avx2 and sizeof(item_t) in (2, 4):
+        return largest_token_avx2(items, count, sizeof(item_t)) >= limit
+    for i in range(count):
+        found |= -<item_t>(items[i] >= limit)
+    return found != 0
+
+
 cdef int64_t convert_items(
     const item_t* items, int64_t count, uint64_t id_limit, void* window, int width
 ) noexcept nogil:
     cdef item_t limit = <item_t>id_limit
-    cdef item_t any_bad = 0
     cdef int64_t i
-    if limit == id_limit:  # else every item is below it
+    if limit == id_limit and any_reaches(items, count, limit):  # else no item can be that large
         for i in range(count):
-            any_bad |= -<item_t>(items[i] >= limit)
-        if any_bad:
-            for i in range(count):
-                if items[i] >= limit:
-                    return i
+            if items[i] >= limit:
+                return i
     if <const void*>items == window:
         return -1
     if width == 2:

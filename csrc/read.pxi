@@ -16,7 +16,6 @@ cdef extern from "<pthread.h>" nogil:
 cdef enum:
     MAX_THREADS = 256
     MAX_HINTS = 256
-    CACHE_LINE = 64
 
 cdef struct Share:  # one thread's rows of a call
     File* files
@@ -184,27 +183,21 @@ cdef class FileTable:
             forget(&self.files[i])
         free(self.files)
 
-    def read(
-        self,
-        const int64_t[::1] files not None,
-        const int64_t[::1] offsets not None,
-        uint8_t[:, ::1] windows,
-        Assembly assembly,
-        int num_threads,
-    ):
+    def read(self, files, offsets, windows, Assembly assembly, int num_threads):
         """Read each row's window into `windows` and `assembly`, either of which may be None.
 
         File -1 gives zeros. Returns None, or (row, cause, detail) for the first row that failed:
         "short", "changed", "id" with the index in the window, or "errno" with its value.
         """
-        cdef Py_ssize_t num_rows = files.shape[0]
+        cdef Held held_files = hold_numbers(files), held_offsets = hold_numbers(offsets)
+        cdef Py_ssize_t num_rows = held_files.view.shape[0]
+        cdef Held held_windows = hold_output(windows, 1, num_rows, (self.seq_len + 1) * self.width)
         cdef Share whole
         memset(&whole, 0, sizeof(whole))
-        require(offsets.shape[0] == num_rows, "there must be an offset for each file")
+        whole.windows = <uint8_t*>held_windows.view.buf
+        require(held_offsets.view.shape[0] == num_rows, "there must be an offset for each file")
         require(num_threads > 0, "num_threads must be positive")
-        if windows is not None:
-            whole.windows = first_of(windows, num_rows, (self.seq_len + 1) * self.width)
-            require(<size_t>whole.windows % self.width == 0, "windows misalign")
+        require(<size_t>whole.windows % self.width == 0, "windows misalign")
         if assembly is not None:
             require(
                 assembly.num_rows == num_rows and assembly.first_row.seq_len == self.seq_len,
@@ -214,8 +207,9 @@ cdef class FileTable:
         if num_rows == 0:
             return None
         whole.files, whole.num_files = self.files, self.num_files
-        whole.file_of_row, whole.offset_of_row, whole.stop = &files[0], &offsets[0], num_rows
-        whole.window_tokens, whole.width = self.seq_len + 1, self.width
+        whole.file_of_row = <const int64_t*>held_files.view.buf
+        whole.offset_of_row = <const int64_t*>held_offsets.view.buf
+        whole.stop, whole.window_tokens, whole.width = num_rows, self.seq_len + 1, self.width
         with nogil:
             read_in_threads(&whole, min(num_threads, num_rows, <int>MAX_THREADS))
         if whole.outcome == OK:

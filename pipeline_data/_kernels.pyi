@@ -1,3 +1,5 @@
+from array import array
+from collections.abc import Sequence
 from typing import Any, Self, final
 
 from numpy.typing import NDArray
@@ -7,6 +9,7 @@ _Array = NDArray[Any]
 SOURCE_DIGEST: str
 INSTRUCTION_SETS: tuple[str, ...]
 
+def bytes_to_cache_line(block: _Array) -> int: ...
 def extend_key(key: int, word: int) -> int: ...
 def permute(size: int, key: int, indices: _Array) -> None: ...
 def mixture_draws(
@@ -24,9 +27,8 @@ def locate(
     carried: _Array,
     first_sample: int,
     num_samples: int,
-    rows: _Array,
-    out: _Array,
-) -> None: ...
+    rows: Sequence[int],
+) -> list[array[int]]: ...
 def pcg64_permutation(words: _Array, table: _Array) -> None: ...
 def pcg64_draws(
     words: _Array,
@@ -66,8 +68,8 @@ class FileTable:
     ) -> Self: ...
     def read(
         self,
-        files: _Array,
-        offsets: _Array,
+        files: _Array | array[int],
+        offsets: _Array | array[int],
         windows: _Array | None,
         assembly: Assembly | None,
         num_threads: int,

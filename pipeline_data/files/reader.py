@@ -1,8 +1,9 @@
 """Reads many windows in one call to the extension, and puts its failures into words."""
 
 import os
+from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from . import paths
 from .token_file import TokenFile
 
 ID_LIMIT = 2**32
+
+Numbers: TypeAlias = "NDArray[np.int64] | array[int]"
 
 
 class WindowReader:
@@ -48,17 +51,15 @@ class WindowReader:
     def read_into(
         self,
         assembly: "kernels.Assembly",
-        files: NDArray[np.int64],
-        offsets: NDArray[np.int64],
+        files: Numbers,
+        offsets: Numbers,
         num_threads: int = 1,
     ) -> None:
         """Assemble a row from each window. File -1 gives zeros."""
         if failure := self._table.read(files, offsets, None, assembly, num_threads):
             raise self._error(files, offsets, *failure)
 
-    def read(
-        self, files: NDArray[np.int64], offsets: NDArray[np.int64], num_threads: int = 1
-    ) -> NDArray[np.uint8]:
+    def read(self, files: Numbers, offsets: Numbers, num_threads: int = 1) -> NDArray[np.uint8]:
         """The bytes of the windows, one in each row. File -1 gives zeros."""
         windows = np.empty((len(files), self.window_bytes), np.uint8)
         if failure := self._table.read(files, offsets, windows, None, num_threads):
@@ -67,8 +68,8 @@ class WindowReader:
 
     def _error(
         self,
-        files: NDArray[np.int64],
-        offsets: NDArray[np.int64],
+        files: Numbers,
+        offsets: Numbers,
         row: int,
         cause: str,
         detail: int,

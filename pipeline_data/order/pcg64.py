@@ -1,5 +1,6 @@
 """NumPy 2's `permutation` and weighted `choice`, from the raw PCG64 stream that NumPy keeps."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +41,7 @@ class WeightedDraws:
         self._group_size = group_size
         self._block_groups = -(-max(4096, 16 * len(weights)) // group_size)
         self._counts = {0: np.zeros(len(weights), np.int64)}
-        self._current: tuple[int, Draws] | None = None
+        self._current: tuple[int, array[int], array[int]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_counts": {0: self._counts[0]}, "_current": None}
@@ -48,13 +49,19 @@ class WeightedDraws:
     def first(self, count: int) -> Draws:
         return self._draw(0, count, self._counts[0].copy())
 
-    def group(self, number: int, part: slice) -> Draws:
-        """A part of the `group_size` draws from `number * group_size` on."""
+    def group(self, number: int, part: slice) -> "tuple[array[int], array[int]]":
+        """A part of the `group_size` draws from `number * group_size` on.
+
+        The arrays are the standard library's, which are quicker to cut and to read from Python.
+        """
         block, within = divmod(number, self._block_groups)
         current = self._current  # read once: another thread may replace it
         if current is None or current[0] != block:
-            current = self._current = block, self._block(block)
-        choices, earlier = current[1]
+            choices, earlier = (
+                array("q", a.astype(np.int64).tobytes()) for a in self._block(block)
+            )
+            current = self._current = block, choices, earlier
+        _, choices, earlier = current
         start = within * self._group_size
         part = slice(start + part.start, start + part.stop, part.step)
         return choices[part], earlier[part]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,11 @@ def checked_fields(fields: Iterable[str] | None) -> tuple[str, ...]:
     """The names in `fields`, in the order of `FIELDS`. None is all of them."""
     if fields is None:
         return tuple(FIELDS)
-    wanted = (fields,) if isinstance(fields, str) else tuple(fields)
+    return _in_order((fields,) if isinstance(fields, str) else tuple(fields))
+
+
+@lru_cache
+def _in_order(wanted: tuple[str, ...]) -> tuple[str, ...]:
     for name in wanted:
         if name not in FIELDS:
             _checks.one_of("A field", name, FIELDS)
@@ -49,15 +54,24 @@ def checked_fields(fields: Iterable[str] | None) -> tuple[str, ...]:
 
 def empty_batch(num_rows: int, seq_len: int, fields: tuple[str, ...]) -> Batch:
     """Arrays in one aligned block, which the allocator can hand out again without page faults."""
-    sizes = [num_rows * seq_len * FIELDS[name].itemsize for name in fields]
-    block = np.empty(sum(sizes) + (len(sizes) + 1) * _CACHE_LINE, np.uint8)
-    address = block.ctypes.data
-    batch, start = Batch(), 0
-    for name, size in zip(fields, sizes, strict=True):
-        start += -(address + start) % _CACHE_LINE
-        setattr(batch, name, np.ndarray((num_rows, seq_len), FIELDS[name], block.data, start))
-        start += size
+    starts, num_bytes = _layout(num_rows * seq_len, fields)
+    block = np.empty(num_bytes + _CACHE_LINE, np.uint8)
+    first = kernels.bytes_to_cache_line(block)
+    batch, shape = Batch(), (num_rows, seq_len)
+    for name, start in starts:
+        setattr(batch, name, np.ndarray(shape, FIELDS[name], block, first + start))
     return batch
+
+
+@lru_cache
+def _layout(num_tokens: int, fields: tuple[str, ...]) -> tuple[list[tuple[str, int]], int]:
+    """Where in a block each field starts, and the size of the block."""
+    starts, num_bytes = [], 0
+    for name in fields:
+        starts.append((name, num_bytes))
+        num_bytes += num_tokens * FIELDS[name].itemsize
+        num_bytes += -num_bytes % _CACHE_LINE
+    return starts, num_bytes
 
 
 class RowRule(NamedTuple):

@@ -1,8 +1,9 @@
 """One stage of a run over weighted files, in the order that NumPy 2's generator would give."""
 
 import os
+from array import array
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,6 +40,18 @@ def _slot(micro: int, i: int, rank: int, world: int, batch_size: int, *, num_slo
             "samples_per_step."
         )
     return slot
+
+
+def _slots(micro: int, rank: int, world: int, batch_size: int, num_slots: int) -> slice:
+    """The slots of a micro-batch. Plain, sound arguments skip the checks, which take 1 µs."""
+    if type(micro) is type(rank) is type(world) is type(batch_size) is int:
+        first = micro * batch_size * world + rank
+        last = first + (batch_size - 1) * world
+        if micro >= 0 and 0 <= rank < world and first <= last < num_slots:
+            return slice(first, last + 1, world)
+    last_row = _checks.integer("batch_size", batch_size, 1) - 1
+    last = _slot(micro, last_row, rank, world, batch_size, num_slots=num_slots)
+    return slice(last - last_row * int(world), last + 1, int(world))
 
 
 class _SlotMethod:
@@ -115,27 +128,25 @@ class ReadOnceDataset:
         self._rule = RowRule(self.seq_len, self.eot, False, False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("data", "perm", "_stage")}
+        made_on_demand = ("data", "perm", "_stage", "_table_of")
+        return {k: v for k, v in vars(self).items() if k not in made_on_demand}
 
     def window(self, step: int, slot: int) -> tuple[int, int, NDArray[np.int64]]:
         """The file of a sample, the number of its window in that file, and its tokens."""
         slot = _checks.index("slot", slot, self.samples_per_step, error=IndexError)
         files, offsets = self._locate(step, slice(slot, slot + 1))
         tokens = self._reader.read(files, offsets).view(f"u{self._reader.width}")[0]
-        return int(files[0]), int(offsets[0]) // self.seq_len, tokens.astype(np.int64)
+        return files[0], offsets[0] // self.seq_len, tokens.astype(np.int64)
 
     def get_numpy(
         self, step: int, micro: int, batch_size: int, rank: int, world: int
     ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32]]:
         """Inputs, targets and segment ids of one micro-batch, in fresh arrays."""
-        batch_size = _checks.integer("batch_size", batch_size, 1)
-        last = _slot(
-            micro, batch_size - 1, rank, world, batch_size, num_slots=self.samples_per_step
+        files, offsets = self._locate(
+            step, _slots(micro, rank, world, batch_size, self.samples_per_step)
         )
-        stride = int(world)
-        slots = slice(last - (batch_size - 1) * stride, last + 1, stride)
-        batch: Any = empty_batch(batch_size, self.seq_len, _FIELDS)
-        self._reader.read_into(self._rule.assembly(batch, batch_size), *self._locate(step, slots))
+        batch: Any = empty_batch(len(files), self.seq_len, _FIELDS)
+        self._reader.read_into(self._rule.assembly(batch, len(files)), files, offsets)
         return batch.input_ids, batch.targets, batch.segment_ids
 
     def get_batch(
@@ -178,21 +189,28 @@ class ReadOnceDataset:
     def _stage(self) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         return self._draws.first(self.total)
 
-    def _locate(self, step: int, slots: slice) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    @cached_property
+    def _table_of(self) -> Callable[[int], memoryview]:
+        """`perm`, in the form that is quickest to look single entries up in."""
+        perm = self.perm
+        return cache(lambda file: perm[file].data)
+
+    def _locate(self, step: int, slots: slice) -> "tuple[array[int], array[int]]":
         """The files of a step's slots, and the offsets of their windows."""
-        step = _checks.integer("step", step, None)
+        if type(step) is not int:
+            step = _checks.integer("step", step, None)
         if not self.start_step <= step < self.end_step:
             raise IndexError(
                 f"This stage has the steps from {self.start_step} up to {self.end_step}, "
                 f"so it has no step {step}."
             )
         files, earlier = self._draws.group(step - self.start_step, slots)
-        perm, n_windows = self.perm, self.n_windows
+        table_of, n_windows, seq_len = self._table_of, self.n_windows, self.seq_len
         offsets = [
-            perm[file].item(draws % n_windows[file]) * self.seq_len
-            for file, draws in zip(files.tolist(), earlier.tolist(), strict=True)
+            table_of(file)[earlier[row] % n_windows[file]] * seq_len
+            for row, file in enumerate(files)
         ]
-        return files.astype(np.int64), np.array(offsets, np.int64)
+        return files, array("q", offsets)
 
 
 def _open(path: paths.PathLike, dtype: DTypeLike | None, seq_len: int) -> TokenFile:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from .. import _checks
 from .._native import kernels
 from ..errors import RecipeError, StateError
 from ..files.reader import WindowReader
-from ..order.permutation import as_array, hash_key, integer_array
-from ..order.timeline import Stretch, Timeline
+from ..order.permutation import hash_key, integer_array
+from ..order.timeline import Timeline
 from .batch import Batch, RowRule, checked_fields, empty_batch, mark_padding
 from .corpus import SPLITS, Span, open_corpus
 from .history import History
@@ -93,7 +94,7 @@ class TokenStream:
 
     def locate(self, step: int, rows: Rows = None) -> Locations:
         """Where `rows` of the step's global batch come from. It reads no token."""
-        return Locations(*self._places(step, rows))
+        return Locations(*[np.frombuffer(column, np.int64) for column in self._places(step, rows)])
 
     def batch(
         self,
@@ -107,17 +108,16 @@ class TokenStream:
 
         `fields` defaults to all four, or to those that `out` has.
         """
-        places = self._places(step, rows)
-        files = places[1]
+        _, files, offsets, _ = self._places(step, rows)
         if out is None:
             out = empty_batch(len(files), self._rule.seq_len, checked_fields(fields))
         elif not isinstance(out, Batch):
             raise TypeError(f"out must be an earlier Batch, not {type(out).__name__}.")
         elif fields is not None and checked_fields(fields) != out.fields:
             raise ValueError(f"out has the fields {out.fields}, but fields is {fields}.")
-        self._reader.read_into(self._rule.assembly(out, len(files)), files, places[2])
+        self._reader.read_into(self._rule.assembly(out, len(files)), files, offsets)
         if self.split == "validation":
-            mark_padding(out, files < 0)
+            mark_padding(out, np.less(files, 0))
         return out
 
     def state_at(self, step: int) -> dict[str, Any]:
@@ -134,14 +134,12 @@ class TokenStream:
             raise StateError(f"The state is at step {step:,}, but {self._end_in_words()}")
         return step
 
-    def _places(self, step: int, rows: Rows) -> NDArray[np.int64]:
-        """The four arrays of `Locations`, as the rows of one."""
+    def _places(self, step: int, rows: Rows) -> "list[array[int]]":
+        """`Locations`, without the cost of NumPy's arrays."""
         step = self._checked_step(step)
         stretch = self._timeline.stretch_at(step)
         first_sample = stretch.first_sample_of(step)
-        row_numbers = _row_numbers(rows, stretch, step)
-        places = np.empty((4, len(row_numbers)), np.int64)
-        kernels.locate(
+        return kernels.locate(
             self._source_table,
             self._file_table,
             self._rule.seq_len,
@@ -150,10 +148,8 @@ class TokenStream:
             stretch.carried,
             first_sample,
             min(stretch.batch_size, self._num_samples - first_sample),
-            row_numbers,
-            places,
+            _row_numbers(rows, stretch.batch_size, step),
         )
-        return places
 
     def _checked_step(self, step: int, *, may_be_end: bool = False) -> int:
         if type(step) is not int:
@@ -247,23 +243,22 @@ def _too_short(spans: Sequence[Span], seq_len: int) -> str:
     )
 
 
-def _row_numbers(rows: Rows, stretch: Stretch, step: int) -> NDArray[np.int64]:
+def _row_numbers(rows: Rows, size: int, step: int) -> Sequence[int]:
     """A slice is not clipped to the batch, as Python would: a short batch must not be silent."""
-    size = stretch.batch_size
     if rows is None:
-        return np.arange(size, dtype=np.int64)
+        return range(size)
     if isinstance(rows, slice):
-        if all(end is None or -size <= end <= size for end in (rows.start, rows.stop)):
-            return as_array(range(size)[rows])
+        if -size <= (rows.start or 0) <= size and -size <= (rows.stop or 0) <= size:
+            return range(size)[rows]
     elif isinstance(rows, range):
         if not rows or (0 <= rows[0] < size and 0 <= rows[-1] < size):
-            return as_array(rows)
+            return rows
     else:
         numbers = integer_array("rows", rows)
         if numbers.ndim != 1:
             raise TypeError(f"rows must be a slice, a range or a flat sequence, not {rows!r}.")
         outside = numbers[numbers.view(np.uint64) >= size]
         if not len(outside):
-            return numbers
+            return array("q", numbers.tobytes())
         rows = outside.tolist()[0]
     raise IndexError(f"Step {step:,} has the rows 0 to {size - 1}, so {rows} is out of range.")

@@ -72,7 +72,8 @@ def test_fields_equal_the_oracle(dtype, seq_len, num_rows, density, opens, ignor
 
 @both_widths
 def test_every_subset_of_fields_gives_the_same_values(dtype):
-    windows = np.random.default_rng(0).integers(0, 6, (3, 46), dtype)
+    windows = np.random.default_rng(0).integers(0, 6, (3, 110), dtype)
+    windows[:, 30:70] = 1  # long stretches within a segment take another path
     for size in range(len(OUTPUTS) + 1):
         for wanted in itertools.combinations(OUTPUTS, size):
             for opens, ignore in itertools.product([False, True], repeat=2):

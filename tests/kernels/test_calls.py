@@ -61,7 +61,7 @@ def sound_call(entry):
             "permute": [n, 1, rows],
             "mixture_draws": [tree[:3].copy(), 5, 3, zeros(), zeros()],
             "mixture_counts": [tree, 100, int64([0, 0, 0]), zeros()],
-            "locate": [sources, files, *step, rows, np.zeros((4, n), np.int64)],
+            "locate": [sources, files, *step, range(n)],
             "pcg64_permutation": [words_of(0), small],
             "pcg64_draws": [words_of(0), np.array([0.5, 1]), 5, int64([0, 0]), small, zeros()],
             "fill": [*assembly, windows, rows],
@@ -224,6 +224,35 @@ def test_an_unsound_tree_is_refused(sound_call, name, index, root):
     arguments[index][-1] = root
     with pytest.raises(ValueError, match="unsound"):
         function(*arguments)
+
+
+def test_rows_that_are_fewer_than_they_claim_are_refused(sound_call):
+    class Boastful(list):
+        def __len__(self):
+            return 1000
+
+    function, arguments = sound_call("locate")
+    with pytest.raises(IndexError):
+        function(*arguments[:-1], Boastful([0]))
+
+
+@pytest.mark.parametrize("name", ["locate", "fill", "read"])
+def test_a_kernel_lets_go_of_its_arrays_also_when_it_refuses_one(sound_call, name):
+    function, arguments = sound_call(name)
+    indices = arrays_in(arguments)
+    before = [sys.getrefcount(arguments[i]) for i in indices]
+    function(*arguments)
+    for index in indices:
+        with pytest.raises(ValueError):
+            function(*replaced(arguments, index, arguments[index][None]))
+    assert [sys.getrefcount(arguments[i]) for i in indices] == before
+
+
+def test_a_block_is_aligned_from_any_start():
+    block = np.zeros(128, np.uint8)
+    for start in range(64):
+        gap = kernels.bytes_to_cache_line(block[start:])
+        assert gap < 64 and block[start + gap :].ctypes.data % 64 == 0
 
 
 @pytest.mark.parametrize("row", [-1, 4, 2**32])

@@ -47,8 +47,7 @@ def test_rows_are_located_as_the_oracles_say(sources, first_sample, num_samples,
             window -= count
         raise AssertionError("the window is in no file")
 
-    out = np.empty((4, len(rows)), np.int64)
-    kernels.locate(
+    places = kernels.locate(
         np.array(source_table, np.uint64).view(np.int64),
         int64(file_table),
         SEQ_LEN,
@@ -57,7 +56,6 @@ def test_rows_are_located_as_the_oracles_say(sources, first_sample, num_samples,
         int64([carried for _, _, carried in sources]),
         first_sample,
         num_samples,
-        int64(rows),
-        out,
+        rows,
     )
-    assert out.T.tolist() == [plainly(row) for row in rows]
+    assert np.transpose(places).tolist() == [plainly(row) for row in rows]

@@ -66,7 +66,7 @@ def test_files_of_all_types_give_their_windows_and_fields(tmp_path, instruction_
 
 @pytest.mark.parametrize("width", [2, 4])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_first_bad_id_is_reported_with_its_place(path, dtype, width):
+def test_the_first_bad_id_is_reported_with_its_place(path, instruction_set, dtype, width):
     info = np.iinfo(dtype)
     for limit in (100, limit_of(dtype, width)):
         for bad in (limit, info.max, info.min, -1, 2**16 + 1, 2**32 + 1):
