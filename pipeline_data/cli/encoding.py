@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..files.writer import smallest_dtype
 from .documents import Part
-from .vocabulary import Piece, Vocabulary, one_thread_a_call
+from .vocabulary import Piece, Vocabulary
 
 Encoded = tuple[NDArray[Any], NDArray[np.int64]]  # tokens, and where in them documents end
 
@@ -23,7 +23,7 @@ def encode(
 ) -> Generator[Encoded, None, None]:
     """The tokens of `parts`, with the end-of-text token after each document."""
     pending: deque[Future[Encoded]] = deque()
-    with one_thread_a_call(), ThreadPoolExecutor(num_workers) as workers:
+    with vocabulary.one_thread_a_call(), ThreadPoolExecutor(num_workers) as workers:
         for batch in _batches(parts, vocabulary):
             pending.append(workers.submit(_encode_batch, batch, vocabulary, eot_token_id))
             if len(pending) > 3 * num_workers:

@@ -46,8 +46,8 @@ class Manifest:
         text = json.dumps({"version": _VERSION, **vars(self)}, indent=1)
         write_text(folder / MANIFEST_NAME, text + "\n", replace=True)
 
-    def wrote(self, path: Path) -> bool:
-        return any(path.name == f"{shard['name']}.bin" for shard in self.shards)
+    def shard_paths(self, folder: Path) -> list[Path]:
+        return [folder / f"{shard['name']}.bin" for shard in self.shards]
 
     def tokenizer_name(self, folder: Path) -> str:
         return "bytes" if self.tokenizer == "bytes" else str(folder / TOKENIZER_NAME)

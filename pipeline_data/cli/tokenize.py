@@ -38,10 +38,11 @@ def run(arguments: argparse.Namespace) -> int:
     files = find_inputs(arguments.inputs, out)
     vocabulary = load_vocabulary(arguments.tokenizer)
     definition = vocabulary.definition
+    eot_token, eot_token_id = vocabulary.choose_eot(arguments.eot_token)
     wanted = Manifest(
         hashlib.sha256(definition.encode()).hexdigest() if definition else "bytes",
         vocabulary.size,
-        vocabulary.choose_eot(arguments.eot_token),
+        eot_token_id,
         arguments.shard_bytes,
     )
     with _locked(out), progress(sum(map(os.path.getsize, files)), "B") as advance:
@@ -58,10 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
     say(
         f"{counted(documents, 'document')} from {counted(len(files), 'file')}: {tokens:,} tokens "
         f"of {smallest_dtype(vocabulary.size).name} in {counted(len(manifest.shards), 'shard')}"
-        + f" ({num_kept:,} kept from an earlier run)"
-        * bool(num_kept)
-        + f". Documents end with {vocabulary.decode([manifest.eot_token_id])}, "
-        f"id {manifest.eot_token_id}.",
+        + f" ({num_kept:,} kept from an earlier run)" * bool(num_kept)
+        + f". Documents end with {eot_token}, id {eot_token_id}.",
         f"The recipe is {os.path.join(arguments.out, 'recipe.toml')}",
     )
     return 0
