@@ -13,6 +13,7 @@ from ..errors import PipelineDataError
 
 Report = dict[str, Any]
 
+_BAR_DELAY_SECONDS = 1
 _NOT_PLAIN_ASCII = re.compile(r"[^ -~]")
 
 
@@ -87,7 +88,8 @@ def progress(total: int, unit: str) -> Iterator[Callable[[int], object]]:
             if total > 10**8:
                 note(str(error))
         else:
-            with tqdm(total=total, unit=unit, unit_scale=total > 9999, delay=1, leave=False) as bar:
+            options = {"unit_scale": total > 9999, "delay": _BAR_DELAY_SECONDS, "leave": False}
+            with tqdm(total=total, unit=unit, **options) as bar:
                 yield bar.update
             return
     yield lambda _: None

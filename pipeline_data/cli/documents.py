@@ -96,7 +96,7 @@ def _format_of(path: str, text_key: str) -> str:
 def _as_record(line: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         if line.lstrip().startswith("{"):
-            return json.loads(line)
+            return json.loads(line.partition("\r")[0])
     return None
 
 

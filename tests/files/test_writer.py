@@ -1,0 +1,64 @@
+import struct
+
+import numpy as np
+import pytest
+
+from pipeline_data import TokenFile, TokenFileError
+from pipeline_data.files import writer as writer_module
+from pipeline_data.files.writer import MegatronWriter, smallest_dtype, write_text
+
+
+def write(prefix, *batches, dtype="<u2"):
+    with MegatronWriter(prefix, np.dtype(dtype)) as writer:
+        for tokens, ends in batches:
+            writer.add(np.array(tokens, dtype), np.array(ends, np.int64))
+        writer.publish()
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "name"),
+    [(256, "uint8"), (257, "uint16"), (65536, "uint16"), (65537, "int32"), (2**31 + 1, "int64")],
+)
+def test_the_dtype_is_the_smallest_that_megatron_reads(vocab_size, name):
+    assert smallest_dtype(vocab_size).name == name
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("<u1", 1), ("<u2", 8), ("<i4", 4)])
+@pytest.mark.parametrize("block", [2, 3, 1000])
+def test_the_index_is_megatrons_byte_for_byte(tmp_path, monkeypatch, dtype, code, block):
+    monkeypatch.setattr(writer_module, "_INDEX_BLOCK", block)
+    write(tmp_path / "a.b", ([1, 2, 3], [2]), ([4], []), ([5, 6], [1, 2]), dtype=dtype)
+    width = np.dtype(dtype).itemsize
+    assert (tmp_path / "a.b.idx").read_bytes() == b"MMIDIDX\0\0" + struct.pack(
+        "<QBQQ3i3q4q", 1, code, 3, 4, 2, 3, 1, 0, 2 * width, 5 * width, 0, 1, 2, 3
+    )
+    assert TokenFile(tmp_path / "a.b").read(0, 6).tolist() == [1, 2, 3, 4, 5, 6]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.b.bin", "a.b.idx"]
+
+
+def test_nothing_shows_before_publishing_and_nothing_stays_without_it(tmp_path):
+    with MegatronWriter(tmp_path / "a", np.dtype("<u2")) as writer:
+        writer.add(np.ones(10**5, "<u2"), np.array([10**5]))
+        assert all(path.name.startswith(".") for path in tmp_path.iterdir())
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_same_content_is_accepted_and_other_content_is_not_overwritten(tmp_path):
+    for _ in range(2):
+        write(tmp_path / "a", ([1, 2], [2]))
+        write_text(tmp_path / "note", "one")
+    with pytest.raises(TokenFileError, match="a.bin exists with other content"):
+        write(tmp_path / "a", ([3, 4], [2]))
+    with pytest.raises(TokenFileError, match="note exists with other content"):
+        write_text(tmp_path / "note", "two")
+    assert TokenFile(tmp_path / "a").read(0, 2).tolist() == [1, 2]
+    assert (tmp_path / "note").read_text() == "one"
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_what_the_index_cannot_describe_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="has not ended"):
+        write(tmp_path / "a", ([1, 2, 3], [2]))
+    monkeypatch.setattr(writer_module, "_MAX_DOCUMENT_TOKENS", 3)
+    with pytest.raises(TokenFileError, match="a document of 4 tokens"):
+        write(tmp_path / "a", ([1, 2], []), ([3, 4], [2]))
