@@ -34,7 +34,7 @@ def run(command, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(blocks_to_run, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(blocks_to_run, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     script = ""
     for info, body in [*blocks_to_run(page), ("sh run", "")]:

@@ -44,7 +44,7 @@ class Exchange:
     """
 
     def __init__(
-        self, store: Any, rank: int, size: int, timeout: float, *, in_background: bool
+        self, store: dist.Store, rank: int, size: int, timeout: float, *, in_background: bool
     ) -> None:
         self._rank, self._size = rank, size
         self._timeout = timedelta(seconds=timeout)

@@ -11,7 +11,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store  # where type checkers find them
 
 from ..errors import ExchangeError
 
@@ -30,12 +29,12 @@ class MeetingPlace:
         self._num_meetings = 0
         # Groups that were split off together may share a store.
         prefix = f"pipeline_data/{axis}/{dist.get_global_rank(group, 0)}"
-        store = PrefixStore(prefix, group.get_group_store())
-        self._store = PrefixStore(str(store.add(f"loaders/{self._rank}", 1)), store)
+        store = dist.PrefixStore(prefix, group.get_group_store())
+        self._store = dist.PrefixStore(str(store.add(f"loaders/{self._rank}", 1)), store)
 
-    def store(self, purpose: str = "meeting") -> Store:
+    def store(self, purpose: str = "meeting") -> dist.Store:
         """Keys that are new with each meeting, and shared by the ranks that came to it."""
-        return PrefixStore(f"{self._num_meetings}/{purpose}", self._store)
+        return dist.PrefixStore(f"{self._num_meetings}/{purpose}", self._store)
 
     def meet(self, occasion: str, claims: Claims, objection: str | None) -> str | None:
         """Wait for all ranks. Each gets one rank's `objection`, a difference in claims, or None."""

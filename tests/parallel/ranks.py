@@ -1,0 +1,76 @@
+"""Real processes in a gloo world on loopback, which run the functions that a test hands them."""
+
+import functools
+import multiprocessing
+import os
+import time
+import traceback
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from pipeline_data import Topology
+
+CONTEXT = multiprocessing.get_context("forkserver")  # torch is imported once for all ranks
+CONTEXT.set_forkserver_preload([__name__, "torch.distributed.pipelining", "pytest"])
+
+
+class Ranks:
+    def __init__(self, size):
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self._pipes, self.processes = [], []
+        for rank in range(size):
+            pipe, their_end = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=_serve, args=(their_end, self._store.port, rank, size))
+            process.start()
+            their_end.close()
+            self._pipes.append(pipe)
+            self.processes.append(process)
+
+    def run(self, function, *arguments, answering=None, timeout=120):
+        """What `function` returns on each rank in `answering`. A failure ends all ranks."""
+        deadline = time.monotonic() + timeout
+        results = []
+        try:
+            for pipe in self._pipes:
+                pipe.send((function, arguments))
+            for rank in answering or range(len(self._pipes)):
+                assert self._pipes[rank].poll(deadline - time.monotonic()), f"rank {rank} hangs"
+                result, failure = self._pipes[rank].recv()
+                assert not failure, f"rank {rank} failed:\n{failure}"
+                results.append(result)
+        except BaseException:
+            self.close()
+            raise
+        return results
+
+    def close(self):
+        while self.processes:
+            process = self.processes.pop()
+            process.kill()
+            process.join()
+
+
+def _serve(pipe, port, rank, size):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    store = dist.TCPStore("127.0.0.1", port)
+    timeout = timedelta(seconds=60)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    while True:
+        function, arguments = pipe.recv()
+        try:
+            pipe.send((function(*arguments), None))
+        except BaseException:
+            pipe.send((None, traceback.format_exc()))
+
+
+@functools.cache
+def mesh_of(**sizes):
+    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def topology_of(**sizes):
+    return Topology.from_mesh(mesh_of(**sizes))

@@ -1,0 +1,56 @@
+"""The demo and the other example in tools/, run as users run them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.corpora import documents, write_raw
+
+pytestmark = pytest.mark.slow
+
+
+def run(module, *arguments):
+    command = [sys.executable, "-m", f"tools.{module}", *map(str, arguments)]
+    root = Path(__file__).parent.parent
+    return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=280)
+
+
+def assert_trains_and_resumes(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+    first, last = re.search(
+        r"unchanged. The loss went from (\S+) to (\S+)\.", result.stdout
+    ).groups()
+    assert float(last) < float(first)
+    rows = re.findall(r"^ +\d+  (\w{8}) +(\S+)  (\w{8}) +(\S+)$", result.stdout, re.MULTILINE)
+    assert len({row[0] for row in rows}) == 5
+    for batch, loss, resumed_batch, resumed_loss in rows:
+        assert batch == resumed_batch
+        assert float(loss) == pytest.approx(float(resumed_loss), abs=0.002)
+
+
+def test_the_demo_learns_pythons_own_text_and_resumes_on_another_layout():
+    result = run("demo", "--steps", 10)
+    assert_trains_and_resumes(result)
+    assert "The mix: code 75.0%, help 25.0%" in result.stdout
+    assert len(re.findall(r"PP \d, DP \d +10,320 +10,320", result.stdout)) == 4
+
+
+def test_the_demo_takes_a_users_files_and_says_what_they_lack(tmp_path):
+    path = write_raw(tmp_path / "train.bin", documents(50_000, 0), "uint16")
+    refused = run("demo", path)
+    assert refused.returncode == 1
+    assert 'dtype="uint16"' in refused.stderr and "Traceback" not in refused.stderr
+    assert_trains_and_resumes(
+        run("demo", path, "--dtype", "uint16", "--eot-token-id", 0, "--steps", 6)
+    )
+
+
+def test_the_transposed_example_shares_the_decoding():
+    result = run("transposed_example")
+    assert result.stdout.splitlines() == [
+        "PP rank 0 decoded 24 images, and got patches and lengths of 48.",
+        "PP rank 1 decoded 24 images, and got lengths and labels of 48.",
+    ], result.stderr

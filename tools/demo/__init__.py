@@ -1,0 +1,1 @@
+"""Trains a small pipeline-parallel model on real text."""
