@@ -1,0 +1,125 @@
+"""The command `tokenize` beside the library that it calls, on the source of Python's library."""
+
+import contextlib
+import importlib.util
+import io
+import itertools
+import json
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from pipeline_data import TokenFile
+from pipeline_data.cli.main import main
+
+from ..checks import require
+from ..contenders import RATE
+from ..processes import in_a_process
+from ..results import Case
+from ..setting import Setting
+from ..timing import in_turns, peak_megabytes
+
+_DOCUMENT_CHARACTERS = 4000
+_LIBRARY = "encode_batch_fast"
+
+
+def cases(setting: Setting) -> Iterator[Case]:
+    if not importlib.util.find_spec("tokenizers"):
+        setting.skipped.append("The cases of tokenize need the package tokenizers, or --peers.")
+        return
+    num_documents = setting.size(10_000, 250)
+    with setting.scratch() as folder:
+        tokenizer = folder / "tokenizer.json"
+        in_a_process(partial(_train, tokenizer, num_documents))
+        small, large = (_write_input(folder, n) for n in (num_documents // 10, num_documents))
+
+        sides = {"tokenize": _command_seconds, _LIBRARY: _library_seconds}
+        turns = in_turns(
+            sides, setting.size(3, 1), lambda side, _: in_a_process(partial(side, tokenizer, large))
+        )
+        counts = {tokens for side in turns.values() for _, tokens in side}
+        require(len(counts) == 1, "tokenize and the library give different numbers of tokens")
+        rates = {name: [n / seconds / 1e6 for seconds, n in turns[name]] for name in turns}
+        case = Case(f"Tokenizing {_size_of(large)} of JSON Lines", RATE, rates)
+        yield case.compare("tokenize", _LIBRARY, "percent", at_least=0.85)
+
+        peaks = {
+            f"{_size_of(path)} of input": [in_a_process(partial(_peak_size, tokenizer, path))]
+            for path in (small, large)
+        }
+    once, ten_times = peaks
+    case = Case("tokenize, peak resident size", "MB", peaks)
+    yield case.compare(ten_times, once, "percent", at_most=1.25)
+
+
+def _documents(count: int) -> Iterator[str]:
+    paths = itertools.cycle(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    texts = (path.read_text("utf-8", "replace") for path in paths)
+    size = _DOCUMENT_CHARACTERS
+    pieces = (text[at : at + size] for text in texts for at in range(0, len(text), size))
+    return itertools.islice(pieces, count)
+
+
+def _train(path: Path, num_documents: int) -> None:
+    """A byte-level BPE like GPT-2's, so that the benchmark needs no download."""
+    import tokenizers
+
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(
+        _documents(num_documents // 10), show_progress=False, special_tokens=["<|endoftext|>"]
+    )
+    tokenizer.save(str(path))
+
+
+def _write_input(folder: Path, num_documents: int) -> Path:
+    path = folder / f"{num_documents}.jsonl"
+    with path.open("w") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in _documents(num_documents))
+    return path
+
+
+def _size_of(path: Path) -> str:
+    return f"{path.stat().st_size / 1e6:.2g} MB"
+
+
+def _library_seconds(tokenizer_path: Path, path: Path) -> tuple[float, int]:
+    """Only the calls on texts that are in memory count. Also returns the number of tokens."""
+    import tokenizers
+
+    encode = tokenizers.Tokenizer.from_file(str(tokenizer_path)).encode_batch_fast
+    texts = [json.loads(line)["text"] for line in path.read_text().splitlines()]
+    start = time.perf_counter()
+    batches = (encode(texts[at : at + 1000], False, False) for at in range(0, len(texts), 1000))
+    num_tokens = sum(sum(map(len, batch)) for batch in batches)
+    return time.perf_counter() - start, num_tokens
+
+
+def _command_seconds(tokenizer: Path, path: Path) -> tuple[float, int]:
+    """The whole command counts, from the start of Python to the last fsync."""
+    with _arguments(tokenizer, path) as (arguments, out):
+        command = [sys.executable, "-m", "pipeline_data", *arguments]
+        start = time.perf_counter()
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        seconds = time.perf_counter() - start
+        shards = [TokenFile(shard) for shard in out.glob("*.bin")]
+        # The end-of-text token is 0, and the library adds none.
+        return seconds, sum(int(np.count_nonzero(s.read(0, s.num_tokens))) for s in shards)
+
+
+def _peak_size(tokenizer: Path, path: Path) -> float:
+    with _arguments(tokenizer, path) as (arguments, _), contextlib.redirect_stdout(io.StringIO()):
+        require(main(arguments) == 0, "tokenize has failed")
+    return peak_megabytes()
+
+
+@contextlib.contextmanager
+def _arguments(tokenizer: Path, path: Path) -> Iterator[tuple[list[str], Path]]:
+    with tempfile.TemporaryDirectory(dir=path.parent) as out:
+        yield ["tokenize", str(path), "--out", out, "--tokenizer", str(tokenizer)], Path(out)
