@@ -148,6 +148,8 @@ def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
     line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         advice = " Use straight quotes."
+    elif "\xa0" in line:
+        advice = " Replace its no-break space with a plain one."
     elif "\\" in line:
         advice = " Write paths with forward slashes."
     elif re.search(r"\d,\d", line):

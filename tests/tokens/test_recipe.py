@@ -92,6 +92,7 @@ def test_a_file_as_people_save_it_gives_the_same_recipe(tmp_path, monkeypatch, c
         ("1000000", "1,000,000", "line 11.*Write numbers like 1_000_000"),
         ('"code"\npaths', "\u201ccode\u201d\npaths", "straight quotes"),
         ('"/more"', r'"C:\data"', "forward slashes"),
+        ("= 4096", "=\xa04096", "no-break space"),
         ('"/more"', "3", "must be a path or a list of paths"),
         ('"/more"', '"$NOT_SET_ANYWHERE/x"', r"\$NOT_SET_ANYWHERE, which is not set"),
         ("= true", '= "false"', "must be true or false"),
