@@ -52,12 +52,15 @@ def _batches(parts: Iterable[Part], vocabulary: Vocabulary) -> Iterator[list[Pie
 
 
 def _encode_batch(batch: list[Piece], vocabulary: Vocabulary, eot_token_id: int) -> Encoded:
-    texts, context_tokens, ends_document = zip(*batch, strict=True)
-    ids, lengths = vocabulary.encode(texts)
-    if any(context_tokens):
-        each = np.split(ids, np.cumsum(lengths)[:-1])
-        each = [own[skip:] for own, skip in zip(each, context_tokens, strict=True)]
-        ids, lengths = np.concatenate(each), list(map(len, each))
-    ends = np.cumsum(lengths, dtype=np.int64)[np.array(ends_document)]
-    tokens = np.insert(ids.astype(smallest_dtype(vocabulary.size)), ends, eot_token_id)
-    return tokens, ends + np.arange(1, len(ends) + 1)
+    each = vocabulary.encode([piece.text for piece in batch])
+    eot = np.array([eot_token_id], each[0].dtype)
+    arrays, ends, count = [], [], 0
+    for ids, (_, context_tokens, ends_document) in zip(each, batch, strict=True):
+        arrays.append(ids[context_tokens:].data)
+        count += len(ids) - context_tokens + ends_document
+        if ends_document:
+            arrays.append(eot.data)
+            ends.append(count)
+    # `numpy.concatenate` would give up the GIL, and wait to get it back, once for each array.
+    tokens = np.frombuffer(b"".join(arrays), eot.dtype)
+    return tokens.astype(smallest_dtype(vocabulary.size), copy=False), np.array(ends, np.int64)

@@ -1,7 +1,6 @@
 """The `tokenizers` library, whose interface changed at version 1. Both sides of it are in use."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -44,19 +43,16 @@ class Tokenizer:
         _respell(self._settings, tokens)
         self._built = self._build()
 
-    def encode(self, texts: list[str]) -> tuple[NDArray[Any], list[int]]:
-        """The ids of all `texts`, end to end, and how many each has. `hide` comes first."""
+    def encode(self, texts: list[str]) -> list[NDArray[Any]]:
+        """The ids of each text, as int64. `hide` comes first."""
         with self._blaming("fails on the text"):
             if self._is_compiled:
                 encodings = self._built.encode_batch(
                     texts, add_special_tokens=False, encode_special_tokens=True
                 )
-                arrays = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-                return np.concatenate(arrays), list(map(len, arrays))
+                return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
             encodings = self._built.encode_batch_fast(texts, add_special_tokens=False)
-        ids = [encoding.ids for encoding in encodings]
-        lengths = list(map(len, ids))
-        return np.fromiter(itertools.chain.from_iterable(ids), np.int64, sum(lengths)), lengths
+            return [np.fromiter(encoding.ids, np.int64, len(encoding)) for encoding in encodings]
 
     def decode(self, ids: list[int]) -> str:
         self._built = self._built or self._build()

@@ -37,8 +37,8 @@ class Vocabulary(Protocol):
     def cut(self, piece: Piece) -> list[Piece]:
         """Short pieces with the tokens of a long one. More text may be added to the last."""
 
-    def encode(self, texts: Sequence[bytes]) -> tuple[NDArray[Any], list[int]]:
-        """The ids of all `texts`, end to end, and how many each has."""
+    def encode(self, texts: Sequence[bytes]) -> list[NDArray[Any]]:
+        """The ids of each text, all in one dtype."""
 
     def decode(self, ids: list[int]) -> str: ...
 
@@ -59,8 +59,8 @@ class _Bytes:
     def cut(self, piece: Piece) -> list[Piece]:
         return [piece] if piece.ends_document else [piece, Piece(b"", 0, False)]
 
-    def encode(self, texts: Sequence[bytes]) -> tuple[NDArray[Any], list[int]]:
-        return np.frombuffer(b"".join(texts), np.uint8), list(map(len, texts))
+    def encode(self, texts: Sequence[bytes]) -> list[NDArray[Any]]:
+        return [np.frombuffer(text, np.uint8).astype(np.uint16) for text in texts]
 
     def decode(self, ids: list[int]) -> str:
         eot = _BYTES_EOT.encode()
@@ -92,15 +92,15 @@ class _Learned:
             end = found.start()
             search_from = end + _CONTEXT_BYTES
             context = text[end - _CONTEXT_BYTES : end].decode(errors="ignore")
-            joined = context + text[end:search_from].decode(errors="ignore")
-            ids, (count, _) = self._tokenizer.encode([context, joined])
-            if np.array_equal(ids[:count], ids[count : 2 * count]):  # else a token spans the place
+            following = text[end:search_from].decode(errors="ignore")
+            alone, joined = self._tokenizer.encode([context, context + following])
+            if np.array_equal(alone, joined[: len(alone)]):  # else a token spans this place
                 pieces.append(Piece(text[start:end], context_tokens, False))
-                start, context_tokens = end - len(context.encode()), count
+                start, context_tokens = end - len(context.encode()), len(alone)
                 search_from = end + _PIECE_BYTES
         return [*pieces, Piece(text[start:], context_tokens, ends_document)]
 
-    def encode(self, texts: Sequence[bytes]) -> tuple[NDArray[Any], list[int]]:
+    def encode(self, texts: Sequence[bytes]) -> list[NDArray[Any]]:
         return self._tokenizer.encode([text.decode() for text in texts])
 
     def decode(self, ids: list[int]) -> str:
