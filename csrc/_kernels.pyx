@@ -16,7 +16,8 @@ from libc.stdint cimport (
     uint32_t,
     uint64_t,
 )
-from libc.string cimport memset
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, memset
 
 
 cdef extern from *:
@@ -39,6 +40,7 @@ include "mixture.pxi"
 include "locate.pxi"
 include "pcg64.pxi"
 include "assemble.pxi"
+include "segments.pxi"
 include "descriptors.pxi"
 include "convert.pxi"
 include "read.pxi"

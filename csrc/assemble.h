@@ -154,15 +154,18 @@ AVX2_INLINE void assemble_inner_block(const Row *row, const char *window, int wi
 /* `row` is a copy, so that the compiler need not load it again after each store. */
 AVX2_INLINE Progress assemble_eights(const Row row, const char *window, const int width) {
     Progress at = {0, 0, 0};
-    while (at.done + BLOCK <= row.seq_len) {
+    /* Where most blocks have an end, looking for those without costs more than it saves. */
+    for (int64_t credit = 8; credit > 0 && at.done + BLOCK <= row.seq_len;) {
         __m256i ends = _mm256_setzero_si256();
         for (int i = 0; i < BLOCK; i += 8) {
             ends = _mm256_or_si256(ends, eight_ends(&row, window, width, at.done + i));
         }
         if (_mm256_testz_si256(ends, ends)) {
             assemble_inner_block(&row, window, width, &at);
+            credit++;
         } else {
             for (int i = 0; i < BLOCK; i += 8) assemble_eight(&row, window, width, &at);
+            credit--;
         }
     }
     while (at.done + 8 <= row.seq_len) assemble_eight(&row, window, width, &at);

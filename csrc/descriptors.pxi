@@ -34,6 +34,7 @@ cdef enum Outcome:  # positive outcomes are values of errno
     CHANGED = -2
     BAD_ID = -3
     BAD_PLACE = -4
+    NOT_CACHED = -5
 
 cdef struct File:
     const char* path

@@ -4,7 +4,6 @@
 # resident size, and turns an I/O error into SIGBUS.
 
 from libc.errno cimport ENOMEM
-from libc.stdlib cimport calloc, free, malloc
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -29,6 +28,7 @@ cdef struct Share:  # one thread's rows of a call
     Py_ssize_t row  # the next to read; after a failure, the one that failed
     Py_ssize_t stop
     Py_ssize_t hinted_stop
+    bint stops_at_miss
     int outcome
     int64_t bad_index
     bint has_thread
@@ -77,7 +77,11 @@ cdef int read_window(Share* share, void* window, void* scratch) noexcept nogil:
     # A hint costs a system call even for cached data, so hints start at the first miss.
     if share.row < share.hinted_stop:
         outcome = read_fully(descriptor, items, num_bytes, offset)
-    elif not read_if_cached(descriptor, items, num_bytes, offset):
+    elif read_if_cached(descriptor, items, num_bytes, offset):
+        outcome = OK
+    elif share.stops_at_miss:
+        outcome = NOT_CACHED
+    else:
         hint_rows_ahead(share)
         outcome = read_fully(descriptor, items, num_bytes, offset)
     release(file, descriptor)
@@ -115,13 +119,15 @@ cdef void* read_share(void* argument) noexcept nogil:
 
 
 cdef void read_in_threads(Share* whole, int num_threads) noexcept nogil:
-    """Read all rows of `whole`, and leave the first failure in it."""
+    """Read the rest of `whole`, and leave the first failure in it."""
     cdef Share shares[MAX_THREADS]
+    cdef Py_ssize_t num_rows = whole.stop - whole.row
     cdef int i
+    num_threads = min(num_threads, num_rows, <int>MAX_THREADS)
     for i in range(num_threads):
         shares[i] = whole[0]
-        shares[i].row = whole.stop * i // num_threads
-        shares[i].stop = whole.stop * (i + 1) // num_threads
+        shares[i].row = whole.row + num_rows * i // num_threads
+        shares[i].stop = whole.row + num_rows * (i + 1) // num_threads
         if i > 0:
             shares[i].has_thread = not pthread_create(
                 &shares[i].thread, NULL, read_share, &shares[i]
@@ -133,6 +139,15 @@ cdef void read_in_threads(Share* whole, int num_threads) noexcept nogil:
             read_share(&shares[i])
         if whole.outcome == OK:
             whole[0] = shares[i]
+
+
+cdef void read_cached_rows(Share* whole) noexcept nogil:
+    """Read up to the first row that would have to wait."""
+    whole.stops_at_miss = True
+    read_share(whole)
+    whole.stops_at_miss = False
+    if whole.outcome == NOT_CACHED:
+        whole.outcome = OK
 
 
 @cython.final
@@ -183,11 +198,12 @@ cdef class FileTable:
             forget(&self.files[i])
         free(self.files)
 
-    def read(self, files, offsets, windows, Assembly assembly, int num_threads):
+    def read(self, files, offsets, windows, Assembly assembly, int num_threads, bint cached_first):
         """Read each row's window into `windows` and `assembly`, either of which may be None.
 
         File -1 gives zeros. Returns None, or (row, cause, detail) for the first row that failed:
         "short", "changed", "id" with the index in the window, or "errno" with its value.
+        With `cached_first`, threads start only at the first window that is not in the page cache.
         """
         cdef Held held_files = hold_numbers(files), held_offsets = hold_numbers(offsets)
         cdef Py_ssize_t num_rows = held_files.view.shape[0]
@@ -211,7 +227,10 @@ cdef class FileTable:
         whole.offset_of_row = <const int64_t*>held_offsets.view.buf
         whole.stop, whole.window_tokens, whole.width = num_rows, self.seq_len + 1, self.width
         with nogil:
-            read_in_threads(&whole, min(num_threads, num_rows, <int>MAX_THREADS))
+            if cached_first and num_threads > 1:
+                read_cached_rows(&whole)
+            if whole.outcome == OK:
+                read_in_threads(&whole, num_threads)
         if whole.outcome == OK:
             return None
         if whole.outcome == BAD_PLACE:

@@ -22,6 +22,7 @@ class WindowReader:
     """Windows of `seq_len + 1` tokens, each token `width` bytes wide whatever its file's dtype.
 
     Files are opened on demand, and all readers of a process share one bounded set of open files.
+    Threads are for waiting, so a call starts them at its first window that is not cached.
     """
 
     def __init__(self, files: Sequence[TokenFile], seq_len: int, vocab_size: int | None) -> None:
@@ -56,13 +57,13 @@ class WindowReader:
         num_threads: int = 1,
     ) -> None:
         """Assemble a row from each window. File -1 gives zeros."""
-        if failure := self._table.read(files, offsets, None, assembly, num_threads):
+        if failure := self._table.read(files, offsets, None, assembly, num_threads, True):
             raise self._error(files, offsets, *failure)
 
     def read(self, files: Numbers, offsets: Numbers, num_threads: int = 1) -> NDArray[np.uint8]:
         """The bytes of the windows, one in each row. File -1 gives zeros."""
         windows = np.empty((len(files), self.window_bytes), np.uint8)
-        if failure := self._table.read(files, offsets, windows, None, num_threads):
+        if failure := self._table.read(files, offsets, windows, None, num_threads, True):
             raise self._error(files, offsets, *failure)
         return windows
 

@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._devices import SideStream
+from .._native import kernels
 from ..errors import TokenFileError
 from ..ownership import micro_batches_per_step
 from ..tokens.batch import empty_batch, mark_padding
 from ..tokens.stream import TokenStream
 from .exchange import Bytes, Exchange
 from .loader import Loaded, Ownership, Steps
+from .recycling import BlockPool
 from .step_batch import MicroFacts, StepBatch
 from .topology import Topology
 
@@ -40,13 +42,14 @@ class StepReader:
         seq_len = self.stream.recipe.seq_len
         item_bytes = [file.dtype.itemsize for file in self.stream.files]
         self._window_bytes = (seq_len + 1) * np.array([*item_bytes, 0])  # file -1 is padding
-        self._is_kept = np.zeros(seq_len, bool)
+        self._is_ignored = np.zeros(seq_len, np.uint8)  # where a boundary costs this rank a target
         for columns in self.columns:
-            self._is_kept[columns] = True
+            self._is_ignored[columns] = self.stream.recipe.ignore_boundary_targets
 
     def steps(self, steps: range, exchange: Exchange | None) -> Steps:
+        blocks = BlockPool()
         for step in steps:
-            yield self._load(step, exchange)
+            yield self._load(step, exchange, blocks)
 
     def plan(self, batch_size: int) -> _Plan:
         """Micro-batch `m` of DP rank `r` is micro-batch `m * dp_size + r` of the global batch."""
@@ -64,11 +67,11 @@ class StepReader:
             self._plans[batch_size] = _Plan(rows.ravel(), owned)
         return self._plans[batch_size]
 
-    def _load(self, step: int, exchange: Exchange | None) -> Loaded:
+    def _load(self, step: int, exchange: Exchange | None, blocks: BlockPool) -> Loaded:
         reader, rule = self.stream._reader, self.stream._rule
         rows, owned = self.plan(self.stream.batch_size(step))
         sources, files, offsets, _ = self.stream.locate(step, rows)
-        batch = empty_batch(len(rows), rule.seq_len, self.fields)
+        batch = empty_batch(len(rows), rule.seq_len, self.fields, blocks.take)
         segment_ends = np.empty((len(rows), -(-rule.seq_len // 8)), np.uint8)
         assembly = rule.assembly(batch, len(rows), segment_ends)
         own = owned[self.owners.pp_rank]
@@ -111,27 +114,17 @@ class StepReader:
         self, segment_ends: Bytes, is_padding: NDArray[np.bool_]
     ) -> tuple[NDArray[np.int32], tuple[MicroFacts, ...]]:
         """`cu_seqlens` and the facts of each micro-batch, from a bit for each position."""
-        seq_len, size = len(self._is_kept), self.micro_batch_size
-        num_micros, micro_tokens = len(is_padding) // size, size * seq_len
-        is_end = np.unpackbits(segment_ends, axis=1, count=seq_len, bitorder="little").view(bool)
-
-        real_rows = size - is_padding.reshape(num_micros, size).sum(axis=1)
-        num_targets = real_rows * (seq_len // self.topology.cp_size)
-        if self.stream.recipe.ignore_boundary_targets:
-            ignored = np.flatnonzero(is_end)
-            ignored = ignored[self._is_kept[ignored % seq_len]]
-            num_targets -= np.bincount(ignored // micro_tokens, minlength=num_micros)
-
-        is_end[:, -1] = True
-        micros, last_positions = np.divmod(np.flatnonzero(is_end), micro_tokens)
-        num_segments = np.bincount(micros)
-        cu_seqlens = np.full((num_micros, 1 + num_segments.max()), micro_tokens, np.int32)
-        cu_seqlens[:, 0] = 0
-        cu_seqlens[:, 1:][np.arange(num_segments.max()) < num_segments[:, None]] = (
-            last_positions + 1
-        )
-        longest = np.diff(cu_seqlens).max(axis=1)
-        facts = map(MicroFacts, num_targets.tolist(), num_segments.tolist(), longest.tolist())
+        size, row_targets = self.micro_batch_size, len(self._is_ignored) // self.topology.cp_size
+        tallies = kernels.segment_bounds(segment_ends, self._is_ignored, size, None)
+        cu_seqlens = np.empty((len(tallies), 1 + max(tallies)[0]), np.int32)
+        kernels.segment_bounds(segment_ends, self._is_ignored, size, cu_seqlens)
+        real_rows = size - is_padding.reshape(-1, size).sum(axis=1)
+        facts = [
+            MicroFacts(rows * row_targets - ignored, num_segments, longest)
+            for rows, (num_segments, longest, ignored) in zip(
+                real_rows.tolist(), tallies, strict=True
+            )
+        ]
         return cu_seqlens, tuple(facts)
 
     @contextmanager

@@ -1,8 +1,8 @@
 """The fields of a batch: their arrays, and the rule that fills them from windows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ FIELDS: dict[str, np.dtype[Any]] = {
 }
 
 _CACHE_LINE = 64
+_fresh_bytes = partial(np.empty, dtype=np.uint8)
 
 
 @dataclass(slots=True, eq=False)
@@ -52,10 +53,15 @@ def _in_order(wanted: tuple[str, ...]) -> tuple[str, ...]:
     return tuple([name for name in FIELDS if name in wanted])
 
 
-def empty_batch(num_rows: int, seq_len: int, fields: tuple[str, ...]) -> Batch:
+def empty_batch(
+    num_rows: int,
+    seq_len: int,
+    fields: tuple[str, ...],
+    allocate: Callable[[int], NDArray[np.uint8]] = _fresh_bytes,
+) -> Batch:
     """Arrays in one aligned block, which the allocator can hand out again without page faults."""
     starts, num_bytes = _layout(num_rows * seq_len, fields)
-    block = np.empty(num_bytes + _CACHE_LINE, np.uint8)
+    block = allocate(num_bytes + _CACHE_LINE)
     first = kernels.bytes_to_cache_line(block)
     batch, shape = Batch(), (num_rows, seq_len)
     for name, start in starts:

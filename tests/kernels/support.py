@@ -50,8 +50,8 @@ def write_entry(path, tokens, *, header=b"", id_limit=2**16):
     )
 
 
-def read(table, files, offsets, *, seq_len, width=2, num_threads=1):
+def read(table, files, offsets, *, seq_len, width=2, num_threads=1, cached_first=False):
     """The failure, if any, and the windows."""
     windows = np.full((len(files), seq_len + 1), UNTOUCHED, f"u{width}")
-    failure = table.read(int64(files), int64(offsets), windows.view(np.uint8), None, num_threads)
-    return failure, windows
+    places = int64(files), int64(offsets)
+    return table.read(*places, windows.view(np.uint8), None, num_threads, cached_first), windows

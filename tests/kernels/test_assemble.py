@@ -54,7 +54,7 @@ def test_the_worked_example_holds_for_kernel_and_oracle():
 
 @both_widths
 @given(
-    seq_len=st.integers(1, 300),
+    seq_len=st.integers(1, 300) | st.integers(300, 1200),
     num_rows=st.integers(0, 4),
     density=st.sampled_from([0, 0.01, 0.1, 0.5, 1]),
     opens=st.booleans(),

@@ -24,6 +24,7 @@ KERNELS = [
     "locate",
     "pcg64_permutation",
     "pcg64_draws",
+    "segment_bounds",
     "fill",
     "read",
 ]
@@ -44,7 +45,7 @@ def sound_call(entry):
     table = kernels.FileTable((entry,), SEQ_LEN, 2)
 
     def read(*arguments):
-        table.read(*arguments[10:13], kernels.Assembly(*arguments[:10]), arguments[13])
+        table.read(*arguments[10:13], kernels.Assembly(*arguments[:10]), arguments[13], False)
 
     def make(name, n=4):
         def zeros():
@@ -56,6 +57,7 @@ def sound_call(entry):
         step = [SEQ_LEN, 1, tree[:3].copy(), int64([0, 0, 0]), 5, n]
         assembly = [n, SEQ_LEN, 0, False, True, *outputs_for(n, SEQ_LEN).values()]
         windows = np.zeros((n, SEQ_LEN + 1), np.uint16).view(np.uint8)
+        ends = np.full((n, 3), 0x11, np.uint8)
         small = np.zeros(n, np.int32)
         arguments = {
             "permute": [n, 1, rows],
@@ -64,6 +66,7 @@ def sound_call(entry):
             "locate": [sources, files, *step, range(n)],
             "pcg64_permutation": [words_of(0), small],
             "pcg64_draws": [words_of(0), np.array([0.5, 1]), 5, int64([0, 0]), small, zeros()],
+            "segment_bounds": [ends, np.ones(SEQ_LEN, np.uint8), 1, np.zeros((n, 5), np.int32)],
             "fill": [*assembly, windows, rows],
             "read": [*assembly, zeros(), rows % 50, windows, 2],
         }
@@ -208,7 +211,7 @@ def test_no_entry_of_a_file_table_crashes(entry):
     calls += [replaced([(entry, entry), SEQ_LEN, 2], i, v) for i in range(3) for v in values]
     for arguments in calls:
         with contextlib.suppress(*REFUSALS):
-            kernels.FileTable(*arguments).read(int64([1, 0]), int64([0, 3]), None, None, 2)
+            kernels.FileTable(*arguments).read(int64([1, 0]), int64([0, 3]), None, None, 2, True)
 
 
 @pytest.mark.parametrize(
@@ -236,7 +239,7 @@ def test_rows_that_are_fewer_than_they_claim_are_refused(sound_call):
         function(*arguments[:-1], Boastful([0]))
 
 
-@pytest.mark.parametrize("name", ["locate", "fill", "read"])
+@pytest.mark.parametrize("name", ["locate", "segment_bounds", "fill", "read"])
 def test_a_kernel_lets_go_of_its_arrays_also_when_it_refuses_one(sound_call, name):
     function, arguments = sound_call(name)
     indices = arrays_in(arguments)

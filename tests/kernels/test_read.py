@@ -56,7 +56,7 @@ def test_files_of_all_types_give_their_windows_and_fields(tmp_path, instruction_
         assembly = kernels.Assembly(len(files), seq_len, 0, False, True, *outputs.values())
         kept = windows.view(np.uint8) if keeps_windows else None
         table = kernels.FileTable(tuple(entries), seq_len, width)
-        assert table.read(files, offsets, kept, assembly, num_threads) is None
+        assert table.read(files, offsets, kept, assembly, num_threads, False) is None
         assert not keeps_windows or np.array_equal(windows, expected)
         for name, field in oracles.fields(expected, eot=0, ignore_boundary_targets=True).items():
             assert np.array_equal(outputs[name], field), name
@@ -88,12 +88,15 @@ def test_any_number_of_threads_reads_every_row(table, num_threads):
     assert np.array_equal(windows, offsets[:, None] + np.arange(10))
 
 
+@pytest.mark.parametrize("cached_first", [False, True])
 @pytest.mark.parametrize("num_threads", [1, 2, 4, 12])
-def test_the_first_row_that_fails_is_reported_whatever_the_threads(path, num_threads):
+def test_the_first_row_that_fails_is_reported_whatever_the_threads(path, num_threads, cached_first):
     table = kernels.FileTable((write_entry(path, TOKENS, id_limit=500),), 9, 2)
     for row in range(12):
         offsets = [0] * row + [495] + [600] * (11 - row)
-        failure, _ = read(table, [0] * 12, offsets, seq_len=9, num_threads=num_threads)
+        failure, _ = read(
+            table, [0] * 12, offsets, seq_len=9, num_threads=num_threads, cached_first=cached_first
+        )
         assert failure == (row, "id", 5)
 
 
@@ -102,14 +105,22 @@ def test_no_rows_are_no_failure(table):
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="cannot empty the page cache")
-def test_windows_that_are_partly_cached_or_not_at_all_are_read_whole(path):
+@pytest.mark.parametrize("num_threads", [1, 7])
+@pytest.mark.parametrize("cached_bytes", [0, 2**18, 2**20 + 2**19])
+def test_windows_that_are_partly_cached_or_not_at_all_are_read_whole(
+    path, num_threads, cached_bytes
+):
     tokens = np.arange(2**19, dtype=np.uint32)
     table = kernels.FileTable((write_entry(path, tokens, id_limit=2**32),), 1500, 4)
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        os.pread(file.fileno(), cached_bytes, 0)
     offsets = np.arange(300) * 1500
-    failure, windows = read(table, [0] * 300, offsets, seq_len=1500, width=4)
+    failure, windows = read(
+        table, [0] * 300, offsets, seq_len=1500, width=4, num_threads=num_threads, cached_first=True
+    )
     assert failure is None
     assert np.array_equal(windows, offsets[:, None] + np.arange(1501))
 
@@ -183,7 +194,7 @@ def test_an_assembly_of_another_shape_is_refused(table):
         outputs = outputs_for(num_rows, seq_len).values()
         assembly = kernels.Assembly(num_rows, seq_len, -1, False, False, *outputs)
         with pytest.raises(ValueError, match="these rows and this seq_len"):
-            table.read(int64([0, 0]), int64([0, 0]), None, assembly, 1)
+            table.read(int64([0, 0]), int64([0, 0]), None, assembly, 1, False)
 
 
 @given(st.binary(max_size=512))

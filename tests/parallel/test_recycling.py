@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import torch
+
+from pipeline_data.parallel.recycling import BlockPool
+from pipeline_data.tokens.batch import empty_batch
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda array: array,
+        lambda array: array[1:].view(np.uint8).T,
+        lambda array: array.data,
+        lambda array: torch.from_numpy(array)[1:].detach(),
+        lambda array: torch.from_numpy(array).untyped_storage(),
+    ],
+    ids=["array", "view", "memoryview", "tensor", "storage"],
+)
+def test_memory_is_lent_again_only_when_nothing_refers_to_it(keep):
+    pool = BlockPool()
+
+    def targets():
+        return empty_batch(2, 8, ("input_ids", "targets"), pool.take).targets
+
+    first = targets()
+    address, kept = first.ctypes.data, keep(first)
+    del first
+    assert targets().ctypes.data != address
+    del kept
+    assert targets().ctypes.data == address
+
+
+def test_a_block_has_the_size_asked_for_whatever_is_spare():
+    pool = BlockPool()
+    assert [len(pool.take(size)) for size in (8, 64, 64, 8)] == [8, 64, 64, 8]
+
+
+def test_a_block_outlives_its_pool():
+    block = BlockPool().take(2**20)
+    block[:] = 7
+    assert not np.shares_memory(block, np.zeros(2**20, np.uint8)) and (block == 7).all()
