@@ -62,9 +62,11 @@ AVX2_INLINE __m256i four_tokens_as_int64(const char *tokens, int width) {
                       : _mm256_cvtepu32_epi64(_mm_loadu_si128((const __m128i *)tokens));
 }
 
-AVX2_INLINE void store_eight_int64(int64_t *to, __m256i low, __m256i high) {
-    _mm256_storeu_si256((__m256i *)to, low);
-    _mm256_storeu_si256((__m256i *)(to + 4), high);
+AVX2_INLINE void store(void *to, __m256i values) { _mm256_storeu_si256((__m256i *)to, values); }
+
+AVX2_INLINE void ignore_four(int64_t *targets, __m256i is_end) {
+    const __m256i kept = _mm256_loadu_si256((const __m256i *)targets);
+    store(targets, _mm256_blendv_epi8(kept, _mm256_set1_epi64x(IGNORED_TARGET), is_end));
 }
 
 AVX2_INLINE __m256i low_as_int64(__m256i eight) {
@@ -75,107 +77,91 @@ AVX2_INLINE __m256i high_as_int64(__m256i eight) {
     return _mm256_cvtepi32_epi64(_mm256_extracti128_si256(eight, 1));
 }
 
-/* All ones for each of the eight positions from `i` on that ends a segment. */
-AVX2_INLINE __m256i eight_ends(const Row *row, const char *window, int width, int64_t i) {
-    const __m256i marks = eight_tokens_as_int32(window + (i + row->lookahead) * width, width);
-    const __m256i matches = _mm256_cmpeq_epi32(marks, _mm256_set1_epi32((int32_t)row->delimiter));
-    return _mm256_and_si256(matches, _mm256_set1_epi32(row->delimiter >= 0 ? -1 : 0));
-}
-
-AVX2_INLINE void assemble_eight(const Row *row, const char *window, int width, Progress *at) {
-    const int64_t i = at->done;
-    const char *inputs = window + i * width;
-    const __m256i is_end = eight_ends(row, window, width, i);
-    const int ends = _mm256_movemask_ps(_mm256_castsi256_ps(is_end));
-    const __m256i segments = eight_bytes_as_int32(SEGMENTS[ends]);
-    if (row->input_ids) {
-        store_eight_int64(row->input_ids + i, four_tokens_as_int64(inputs, width),
-                          four_tokens_as_int64(inputs + 4 * width, width));
-    }
-    if (row->targets) {
-        __m256i low = four_tokens_as_int64(inputs + width, width);
-        __m256i high = four_tokens_as_int64(inputs + 5 * width, width);
-        if (row->ignore_boundary_targets) {
-            const __m256i ignored = _mm256_set1_epi64x(IGNORED_TARGET);
-            low = _mm256_blendv_epi8(low, ignored, low_as_int64(is_end));
-            high = _mm256_blendv_epi8(high, ignored, high_as_int64(is_end));
-        }
-        store_eight_int64(row->targets + i, low, high);
-    }
-    if (row->segment_ids) {
-        _mm256_storeu_si256((__m256i *)(row->segment_ids + i),
-                            _mm256_add_epi32(segments, _mm256_set1_epi32(at->segment)));
-        at->segment += SEGMENTS[ends][8];
-    }
-    if (row->position_ids) {
-        const __m256i goes_on = _mm256_cmpeq_epi32(segments, _mm256_setzero_si256());
-        const __m256i carried = _mm256_and_si256(goes_on, _mm256_set1_epi32(at->position));
-        const __m256i ids = _mm256_add_epi32(eight_bytes_as_int32(POSITIONS[ends]), carried);
-        store_eight_int64(row->position_ids + i, low_as_int64(ids), high_as_int64(ids));
-        at->position = (at->position & -(ends == 0)) + POSITIONS[ends][8];
-    }
-    if (row->segment_ends) {
-        row->segment_ends[i / 8] = (uint8_t)ends;
-    }
-    at->done += 8;
-}
-
 AVX2_INLINE void widen_block(int64_t *to, const char *tokens, int width) {
     for (int i = 0; i < BLOCK; i += 4) {
-        _mm256_storeu_si256((__m256i *)(to + i), four_tokens_as_int64(tokens + i * width, width));
+        store(to + i, four_tokens_as_int64(tokens + i * width, width));
     }
 }
 
-/* Most blocks lie within a segment, and for those little more than the stores is needed. */
-AVX2_INLINE void assemble_inner_block(const Row *row, const char *window, int width, Progress *at) {
-    const int64_t first = at->done;
-    if (row->input_ids) {
-        widen_block(row->input_ids + first, window + first * width, width);
-    }
-    if (row->targets) {
-        widen_block(row->targets + first, window + (first + 1) * width, width);
-    }
+/* Most blocks lie within one segment, and for those little more than the stores is needed. */
+AVX2_INLINE void number_inner_block(const Row *row, Progress *at) {
+    const __m256i segment = _mm256_set1_epi32(at->segment);
+    const __m256i position = _mm256_set1_epi64x(at->position);
     for (int i = 0; row->segment_ids && i < BLOCK; i += 8) {
-        _mm256_storeu_si256((__m256i *)(row->segment_ids + first + i),
-                            _mm256_set1_epi32(at->segment));
+        store(row->segment_ids + at->done + i, segment);
     }
     for (int i = 0; row->position_ids && i < BLOCK; i += 4) {
-        _mm256_storeu_si256((__m256i *)(row->position_ids + first + i),
-                            _mm256_add_epi64(_mm256_set1_epi64x(at->position),
-                                             _mm256_setr_epi64x(i, i + 1, i + 2, i + 3)));
+        store(row->position_ids + at->done + i,
+              _mm256_add_epi64(position, _mm256_setr_epi64x(i, i + 1, i + 2, i + 3)));
     }
     if (row->segment_ends) {
-        memset(row->segment_ends + first / 8, 0, BLOCK / 8);
+        memset(row->segment_ends + at->done / 8, 0, BLOCK / 8);
     }
     at->position += BLOCK;
-    at->done += BLOCK;
+}
+
+/* `is_end` has all ones for each position of the block that ends a segment. */
+AVX2_INLINE void number_block_with_ends(const Row *row, const __m256i *is_end, Progress *at) {
+    int ends[BLOCK / 8];
+    for (int i = 0; i < BLOCK / 8; i++) {
+        ends[i] = _mm256_movemask_ps(_mm256_castsi256_ps(is_end[i]));
+    }
+    for (int i = 0; row->targets && row->ignore_boundary_targets && i < BLOCK / 8; i++) {
+        ignore_four(row->targets + at->done + 8 * i, low_as_int64(is_end[i]));
+        ignore_four(row->targets + at->done + 8 * i + 4, high_as_int64(is_end[i]));
+    }
+    for (int i = 0; row->segment_ids && i < BLOCK / 8; i++) {
+        const __m256i segments = eight_bytes_as_int32(SEGMENTS[ends[i]]);
+        store(row->segment_ids + at->done + 8 * i,
+              _mm256_add_epi32(segments, _mm256_set1_epi32(at->segment)));
+        at->segment += SEGMENTS[ends[i]][8];
+    }
+    for (int i = 0; row->position_ids && i < BLOCK / 8; i++) {
+        const __m256i segments = eight_bytes_as_int32(SEGMENTS[ends[i]]);
+        const __m256i goes_on = _mm256_cmpeq_epi32(segments, _mm256_setzero_si256());
+        const __m256i carried = _mm256_and_si256(goes_on, _mm256_set1_epi32(at->position));
+        const __m256i ids = _mm256_add_epi32(eight_bytes_as_int32(POSITIONS[ends[i]]), carried);
+        store(row->position_ids + at->done + 8 * i, low_as_int64(ids));
+        store(row->position_ids + at->done + 8 * i + 4, high_as_int64(ids));
+        at->position = (at->position & -(ends[i] == 0)) + POSITIONS[ends[i]][8];
+    }
+    for (int i = 0; row->segment_ends && i < BLOCK / 8; i++) {
+        row->segment_ends[at->done / 8 + i] = (uint8_t)ends[i];
+    }
 }
 
 /* `row` is a copy, so that the compiler need not load it again after each store. */
-AVX2_INLINE Progress assemble_eights(const Row row, const char *window, const int width) {
+AVX2_INLINE Progress assemble_blocks(const Row row, const char *window, const int width) {
+    const __m256i delimiter = _mm256_set1_epi32((int32_t)row.delimiter);
+    const __m256i has_delimiter = _mm256_set1_epi32(row.delimiter >= 0 ? -1 : 0);
     Progress at = {0, 0, 0};
-    /* Where most blocks have an end, looking for those without costs more than it saves. */
-    for (int64_t credit = 8; credit > 0 && at.done + BLOCK <= row.seq_len;) {
-        __m256i ends = _mm256_setzero_si256();
-        for (int i = 0; i < BLOCK; i += 8) {
-            ends = _mm256_or_si256(ends, eight_ends(&row, window, width, at.done + i));
+    for (; at.done + BLOCK <= row.seq_len; at.done += BLOCK) {
+        const char *inputs = window + at.done * width, *marks = inputs + row.lookahead * width;
+        __m256i is_end[BLOCK / 8], any_end = _mm256_setzero_si256();
+        for (int i = 0; i < BLOCK / 8; i++) {
+            const __m256i tokens = eight_tokens_as_int32(marks + 8 * i * width, width);
+            is_end[i] = _mm256_cmpeq_epi32(tokens, delimiter);
+            any_end = _mm256_or_si256(any_end, is_end[i]);
         }
-        if (_mm256_testz_si256(ends, ends)) {
-            assemble_inner_block(&row, window, width, &at);
-            credit++;
+        if (row.input_ids) {
+            widen_block(row.input_ids + at.done, inputs, width);
+        }
+        if (row.targets) {
+            widen_block(row.targets + at.done, inputs + width, width);
+        }
+        if (_mm256_testz_si256(any_end, has_delimiter)) {
+            number_inner_block(&row, &at);
         } else {
-            for (int i = 0; i < BLOCK; i += 8) assemble_eight(&row, window, width, &at);
-            credit--;
+            number_block_with_ends(&row, is_end, &at);
         }
     }
-    while (at.done + 8 <= row.seq_len) assemble_eight(&row, window, width, &at);
     return at;
 }
 
-/* Assembles all but the last `seq_len % 8` positions. */
+/* Assembles all but the last `seq_len % BLOCK` positions. */
 __attribute__((target("avx2")))
 static Progress assemble_avx2(const Row *row, const void *window, int width) {
-    return width == 2 ? assemble_eights(*row, window, 2) : assemble_eights(*row, window, 4);
+    return width == 2 ? assemble_blocks(*row, window, 2) : assemble_blocks(*row, window, 4);
 }
 
 /* Lets convert.pxi check a window's ids several times faster than baseline x86-64 can. */

@@ -1,5 +1,4 @@
 from array import array
-from collections.abc import Sequence
 from typing import Any, Self, final
 
 from numpy.typing import NDArray
@@ -18,17 +17,6 @@ def mixture_draws(
 def mixture_counts(
     tree: _Array, num_samples: int, source_counts: _Array, node_counts: _Array
 ) -> None: ...
-def locate(
-    sources: _Array,
-    files: _Array,
-    seq_len: int,
-    rows_key: int,
-    tree: _Array,
-    carried: _Array,
-    first_sample: int,
-    num_samples: int,
-    rows: Sequence[int],
-) -> list[array[int]]: ...
 def pcg64_permutation(words: _Array, table: _Array) -> None: ...
 def pcg64_draws(
     words: _Array,
@@ -43,6 +31,20 @@ def segment_bounds(
 ) -> list[tuple[int, int, int]]: ...
 def use_instruction_set(name: str) -> None: ...
 def checksum(data: bytes) -> int: ...
+
+@final
+class Order:
+    def __new__(
+        cls,
+        sources: _Array,
+        files: _Array,
+        seq_len: int,
+        rows_key: int,
+        stretches: tuple[tuple[int, int, int, _Array, _Array], ...],
+        num_steps: int,
+        num_samples: int,
+    ) -> Self: ...
+    def locate(self, step: object, rows: object) -> list[array[int]] | None: ...
 
 @final
 class Assembly:

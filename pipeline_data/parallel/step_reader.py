@@ -22,7 +22,7 @@ from .topology import Topology
 
 
 class _Plan(NamedTuple):
-    rows: NDArray[np.int64]  # of the global batch
+    rows: list[int]  # of the global batch
     owned: list[NDArray[np.int64]]  # for each PP rank, the indices into `rows` that it reads
 
 
@@ -64,7 +64,7 @@ class StepReader:
                 indices[self.owners.micros_of(pp_rank, num_micros)].ravel()
                 for pp_rank in range(self.owners.pp_size)
             ]
-            self._plans[batch_size] = _Plan(rows.ravel(), owned)
+            self._plans[batch_size] = _Plan(rows.ravel().tolist(), owned)
         return self._plans[batch_size]
 
     def _load(self, step: int, exchange: Exchange | None, blocks: BlockPool) -> Loaded:

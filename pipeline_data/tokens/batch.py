@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,6 @@ FIELDS: dict[str, np.dtype[Any]] = {
 }
 
 _CACHE_LINE = 64
-_fresh_bytes = partial(np.empty, dtype=np.uint8)
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +50,10 @@ def _in_order(wanted: tuple[str, ...]) -> tuple[str, ...]:
         if name not in FIELDS:
             _checks.one_of("A field", name, FIELDS)
     return tuple([name for name in FIELDS if name in wanted])
+
+
+def _fresh_bytes(num_bytes: int) -> NDArray[np.uint8]:
+    return np.empty(num_bytes, np.uint8)
 
 
 def empty_batch(

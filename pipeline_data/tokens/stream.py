@@ -64,8 +64,7 @@ class TokenStream:
             self.num_steps = -(-self._num_samples // recipe.global_batch_size)
             self._ending = "the validation split is read once"
         self._stop = self._timeline.max_steps if self.num_steps is None else self.num_steps
-        self._source_table, self._file_table = self._tables()
-        self._rows_key = hash_key((recipe.seed, "rows"))
+        self._order = self._new_order()
         self._reader = WindowReader(self.files, recipe.seq_len, recipe.vocab_size)
         delimiter = recipe.bos_token_id if recipe.eot_token_id is None else recipe.eot_token_id
         self._rule = RowRule(
@@ -75,6 +74,13 @@ class TokenStream:
             recipe.ignore_boundary_targets,
         )
         self._history = History(recipe, split, self._spans, self._timeline)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_order"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._order = self._new_order()
 
     def __repr__(self) -> str:
         steps = "endless" if self.num_steps is None else f"{self.num_steps:,} steps"
@@ -94,7 +100,8 @@ class TokenStream:
 
     def locate(self, step: int, rows: Rows = None) -> Locations:
         """Where `rows` of the step's global batch come from. It reads no token."""
-        return Locations(*[np.frombuffer(column, np.int64) for column in self._places(step, rows)])
+        places = self._order.locate(step, rows) or self._checked_places(step, rows)
+        return Locations(*[np.frombuffer(column, np.int64) for column in places])
 
     def batch(
         self,
@@ -108,7 +115,7 @@ class TokenStream:
 
         `fields` defaults to all four, or to those that `out` has.
         """
-        _, files, offsets, _ = self._places(step, rows)
+        _, files, offsets, _ = self._order.locate(step, rows) or self._checked_places(step, rows)
         if out is None:
             out = empty_batch(len(files), self._rule.seq_len, checked_fields(fields))
         elif not isinstance(out, Batch):
@@ -134,22 +141,12 @@ class TokenStream:
             raise StateError(f"The state is at step {step:,}, but {self._end_in_words()}")
         return step
 
-    def _places(self, step: int, rows: Rows) -> "list[array[int]]":
-        """`Locations`, without the cost of NumPy's arrays."""
+    def _checked_places(self, step: int, rows: Rows) -> "list[array[int]]":
+        """For the arguments that the kernel does not take as they are."""
         step = self._checked_step(step)
-        stretch = self._timeline.stretch_at(step)
-        first_sample = stretch.first_sample_of(step)
-        return kernels.locate(
-            self._source_table,
-            self._file_table,
-            self._rule.seq_len,
-            self._rows_key,
-            stretch.mixture.tree,
-            stretch.carried,
-            first_sample,
-            min(stretch.batch_size, self._num_samples - first_sample),
-            _row_numbers(rows, stretch.batch_size, step),
-        )
+        places = self._order.locate(step, _row_numbers(rows, self.batch_size(step), step))
+        assert places is not None
+        return places
 
     def _checked_step(self, step: int, *, may_be_end: bool = False) -> int:
         if type(step) is not int:
@@ -221,15 +218,26 @@ class TokenStream:
             "a phase without that source"
         )
 
-    def _tables(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """What the kernel `locate` knows of sources and files. Windows are numbered through all."""
+    def _new_order(self) -> "kernels.Order":
+        """Windows are numbered through all sources and files."""
         sources, files, first_window = [], [], 0
         for (name, num_windows), spans in zip(self.num_windows.items(), self._spans, strict=True):
             sources.append((hash_key((self.recipe.seed, name)), first_window, num_windows))
             for span in spans:
                 files.append((first_window, span.first_token))
                 first_window += span.num_windows(self.recipe.seq_len)
-        return np.array(sources, np.uint64).view(np.int64), np.array(files, np.int64)
+        return kernels.Order(
+            np.array(sources, np.uint64).view(np.int64),
+            np.array(files, np.int64),
+            self.recipe.seq_len,
+            hash_key((self.recipe.seed, "rows")),
+            tuple(
+                (s.start_step, s.first_sample, s.batch_size, s.mixture.tree, s.carried)
+                for s in self._timeline.stretches
+            ),
+            self._stop,
+            self._num_samples,
+        )
 
 
 def _too_short(spans: Sequence[Span], seq_len: int) -> str:
@@ -243,22 +251,22 @@ def _too_short(spans: Sequence[Span], seq_len: int) -> str:
     )
 
 
-def _row_numbers(rows: Rows, size: int, step: int) -> Sequence[int]:
+def _row_numbers(rows: Rows, size: int, step: int) -> list[int]:
     """A slice is not clipped to the batch, as Python would: a short batch must not be silent."""
     if rows is None:
-        return range(size)
+        return list(range(size))
     if isinstance(rows, slice):
-        if -size <= (rows.start or 0) <= size and -size <= (rows.stop or 0) <= size:
-            return range(size)[rows]
+        if all(end is None or -size <= end <= size for end in (rows.start, rows.stop)):
+            return list(range(size)[rows])
     elif isinstance(rows, range):
         if not rows or (0 <= rows[0] < size and 0 <= rows[-1] < size):
-            return rows
+            return list(rows)
     else:
         numbers = integer_array("rows", rows)
         if numbers.ndim != 1:
             raise TypeError(f"rows must be a slice, a range or a flat sequence, not {rows!r}.")
         outside = numbers[numbers.view(np.uint64) >= size]
         if not len(outside):
-            return array("q", numbers.tobytes())
+            return list(numbers.tolist())
         rows = outside.tolist()[0]
     raise IndexError(f"Step {step:,} has the rows 0 to {size - 1}, so {rows} is out of range.")

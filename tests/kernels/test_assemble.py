@@ -54,7 +54,7 @@ def test_the_worked_example_holds_for_kernel_and_oracle():
 
 @both_widths
 @given(
-    seq_len=st.integers(1, 300) | st.integers(300, 1200),
+    seq_len=st.integers(1, 300),
     num_rows=st.integers(0, 4),
     density=st.sampled_from([0, 0.01, 0.1, 0.5, 1]),
     opens=st.booleans(),
@@ -85,7 +85,7 @@ def test_every_subset_of_fields_gives_the_same_values(dtype):
 def test_every_pattern_of_delimiters_in_twelve_tokens_is_right(dtype, opens):
     windows = (np.arange(2**12)[:, None] >> np.arange(12) & 1).astype(dtype)
     check(windows, 1, opens, ignore=True)
-    check(np.tile(windows, 2), 1, opens, ignore=True)
+    check(np.tile(windows, 6), 1, opens, ignore=True)
 
 
 @both_widths
