@@ -70,7 +70,7 @@ def order():
     return kernels.Order(int64([(1, 0, 40)]), int64([(0, 0)]), SEQ_LEN, 1, (stretch,), 5, 40)
 
 
-@pytest.mark.parametrize("rows", [slice(2, 8), range(0, 3), range(5, 2), slice(8, 8, 1)])
+@pytest.mark.parametrize("rows", [slice(2, 8), range(3), range(5, 2), slice(8, 8, 1)])
 def test_a_run_of_rows_is_the_list_of_them(order, rows):
     listed = list(range(8)[rows.start : rows.stop])
     assert order.locate(4, rows) == order.locate(4, listed)

@@ -34,7 +34,8 @@ class Work:
 
     def places(self, steps: range) -> Places:
         places = np.concatenate([self.places_of(step) for step in steps])
-        require(len(np.unique(places, axis=0)) == len(places), "a timing reads a window twice")
+        distinct = set(map(tuple, places.tolist()))
+        require(len(distinct) == len(places), "a timing reads a window twice")
         return places
 
     def windows(self, steps: range) -> NDArray[Any]:
@@ -79,7 +80,7 @@ class Contender:
         """In millions of tokens a second."""
         calls = self.calls(steps)
         start = time.perf_counter()
-        collections.deque(calls, maxlen=0)
+        collections.deque(calls, maxlen=1)  # keeps a batch until the next is there, as a loop does
         return len(steps) * STEP_TOKENS / (time.perf_counter() - start) / 1e6
 
 

@@ -1,5 +1,6 @@
 """What a run finds: cases with their figures, and the targets that those are held to."""
 
+import operator
 import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -35,9 +36,12 @@ class Case:
         return statistics.median(self.turns[contender])
 
     def compare(self, ours: str, other: str, form: Form, **bound: float) -> Self:
-        """Hold the ratio of two medians to a bound, if both contenders have run."""
+        """If both have run, hold their ratio to a bound.
+
+        It is taken within each turn, because a shared machine changes its speed between turns.
+        """
         if ours in self.turns and other in self.turns:
-            ratio = self.median(ours) / self.median(other)
+            ratio = statistics.median(map(operator.truediv, self.turns[ours], self.turns[other]))
             self.targets.append(Target(f"{ours} ÷ {other}", ratio, form, **bound))
         return self
 

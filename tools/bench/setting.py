@@ -25,7 +25,7 @@ class Setting:
 
     @property
     def turns(self) -> int:
-        return self.size(15, 3)
+        return self.size(25, 3)
 
     @property
     def turn_steps(self) -> int:
