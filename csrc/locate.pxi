@@ -7,6 +7,9 @@ from cpython.array cimport array, clone
 
 cdef array NO_NUMBERS = array("q")
 
+cdef enum:
+    FEW_ROWS = 256  # are located in less time than it takes to get the GIL back from a thread
+
 cdef struct SourceEntry:
     uint64_t key
     int64_t first_window
@@ -137,8 +140,11 @@ cdef class Order:
         places = [sources] + [clone(NO_NUMBERS, num_rows, False) for i in range(3)]
         for i in range(4):
             columns[i] = (<array>places[i]).data.as_longlongs
-        with nogil:
+        if num_rows <= FEW_ROWS:
             has_succeeded = self.fill(stretch, first_sample, columns, num_rows)
+        else:
+            with nogil:
+                has_succeeded = self.fill(stretch, first_sample, columns, num_rows)
         require(has_succeeded, "the tables are unsound")
         return places
 

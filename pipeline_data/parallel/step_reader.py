@@ -1,5 +1,6 @@
 """Reads, exchanges and assembles one rank's share of a step."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ class StepReader:
         seq_len = self.stream.recipe.seq_len
         item_bytes = [file.dtype.itemsize for file in self.stream.files]
         self._window_bytes = (seq_len + 1) * np.array([*item_bytes, 0])  # file -1 is padding
+        self._sample_keys = [f"samples/{source.name}" for source in self.stream.recipe.sources]
         self._is_ignored = np.zeros(seq_len, np.uint8)  # where a boundary costs this rank a target
         for columns in self.columns:
             self._is_ignored[columns] = self.stream.recipe.ignore_boundary_targets
@@ -56,9 +58,8 @@ class StepReader:
         if batch_size not in self._plans:
             dp_size, size = self.topology.dp_size, self.micro_batch_size
             num_micros = micro_batches_per_step(batch_size, dp_size, size)
-            rows = np.arange(batch_size).reshape(num_micros, dp_size, size)[
-                :, self.topology.dp_rank
-            ]
+            by_rank = np.arange(batch_size).reshape(num_micros, dp_size, size)
+            rows = by_rank[:, self.topology.dp_rank]
             indices = np.arange(rows.size).reshape(rows.shape)
             owned = [
                 indices[self.owners.micros_of(pp_rank, num_micros)].ravel()
@@ -91,17 +92,19 @@ class StepReader:
                 assembly.fill(part.reshape(len(indices), reader.window_bytes), indices)
             counts |= self.owners.traffic([parts[self.owners.pp_rank]] * len(owned), parts)
 
-        is_padding = sources < 0
-        if is_padding.any():
+        samples = Counter(sources.tolist())
+        padding = [0] * (len(rows) // self.micro_batch_size)  # its rows in each micro-batch
+        if samples.pop(-1, 0):
+            is_padding = sources < 0
             mark_padding(batch, is_padding)
             segment_ends[is_padding] = 0
-        cu_seqlens, facts = self._segments(segment_ends, is_padding)
+            padding = is_padding.reshape(len(padding), -1).sum(axis=1).tolist()
+        counts |= {self._sample_keys[source]: count for source, count in samples.items()}
+        cu_seqlens, facts = self._segments(segment_ends, padding)
         arrays = {name: self._cut(getattr(batch, name)) for name in self.fields}
         arrays |= {"source_ids": sources, "cu_seqlens": cu_seqlens}
-        tensors = self.side_stream.move(list(arrays.values()))
-        samples = np.bincount(sources[~is_padding])
-        for source in np.flatnonzero(samples).tolist():
-            counts[f"samples/{self.stream.recipe.sources[source].name}"] = int(samples[source])
+        tensors = [self.side_stream.move(array) for array in arrays.values()]
+        self.side_stream.wait()
         step_batch = StepBatch(step=step, **dict(zip(arrays, tensors, strict=True)), _facts=facts)
         return Loaded(step_batch, tensors, counts)
 
@@ -111,19 +114,16 @@ class StepReader:
         return np.concatenate([array[:, columns] for columns in self.columns], axis=1)
 
     def _segments(
-        self, segment_ends: Bytes, is_padding: NDArray[np.bool_]
+        self, segment_ends: Bytes, padding: list[int]
     ) -> tuple[NDArray[np.int32], tuple[MicroFacts, ...]]:
         """`cu_seqlens` and the facts of each micro-batch, from a bit for each position."""
         size, row_targets = self.micro_batch_size, len(self._is_ignored) // self.topology.cp_size
         tallies = kernels.segment_bounds(segment_ends, self._is_ignored, size, None)
         cu_seqlens = np.empty((len(tallies), 1 + max(tallies)[0]), np.int32)
         kernels.segment_bounds(segment_ends, self._is_ignored, size, cu_seqlens)
-        real_rows = size - is_padding.reshape(-1, size).sum(axis=1)
         facts = [
-            MicroFacts(rows * row_targets - ignored, num_segments, longest)
-            for rows, (num_segments, longest, ignored) in zip(
-                real_rows.tolist(), tallies, strict=True
-            )
+            MicroFacts((size - rows) * row_targets - ignored, num_segments, longest)
+            for rows, (num_segments, longest, ignored) in zip(padding, tallies, strict=True)
         ]
         return cu_seqlens, tuple(facts)
 
