@@ -18,8 +18,8 @@ _CHARTED = (warm.HEADLINE, cold.HEADLINE, f"{start.HEADLINE}: time")
 
 def renew(page: Path, report: Report) -> None:
     cases = [case for case in report.cases if case.title in _CHARTED]
-    if len(cases) < len(_CHARTED):
-        raise SystemExit("The page needs the groups warm, cold and start. Render a whole run.")
+    if "--only" in report.command:
+        raise SystemExit("The page shows a whole run. Run the benchmark again without --only.")
     _draw(cases, page.with_suffix(".svg"))
     prose = page.read_text().partition(_MARKER)[0]
     page.write_text(f"{prose}{_MARKER}\n\n{as_markdown(report)}\n")

@@ -23,12 +23,10 @@ def cases(setting: Setting) -> Iterator[Case]:
         stream = corpus.stream()
         work = work_of(corpus, stream, STEP_ROWS)
         plain = StreamCalls(work, stream, fresh=True)
-        loaders = [_LoaderSteps(work, stream, read_threads) for read_threads in (1, 4)]
-        rates = race([plain, *loaders], setting.turns, 4 * setting.turn_steps)
+        loader = _LoaderSteps("PipelineLoader", work, stream)
+        rates = race([plain, loader], setting.turns, 4 * setting.turn_steps)
         case = Case("PipelineLoader, warm, 128 rows a step", RATE, rates)
-        for loader in loaders:
-            case.compare(loader.name, plain.name, "percent", at_least=0.7)
-        yield case
+        yield case.compare(loader.name, plain.name, "percent", at_least=0.7)
 
         shim = setting.compiled("slow_reads.c", f"-DDELAY_MICROSECONDS={_DELAY_MICROSECONDS}")
         rates = in_a_process(partial(_slow_rates, corpus, setting.size(3, 1)), LD_PRELOAD=str(shim))
@@ -46,16 +44,11 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 
 class _LoaderSteps(Contender):
-    def __init__(self, work: Work, stream: TokenStream, read_threads: int) -> None:
+    def __init__(self, name: str, work: Work, stream: TokenStream, **options: Any) -> None:
         super().__init__(work)
-        self.name = f"read_threads={read_threads}"
+        self.name = name
         self._make = partial(
-            PipelineLoader,
-            stream,
-            Topology(),
-            micro_batch_size=8,
-            fields=work.fields,
-            read_threads=read_threads,
+            PipelineLoader, stream, micro_batch_size=8, fields=work.fields, **options
         )
 
     def calls(self, steps: range) -> Iterator[Any]:
@@ -65,7 +58,7 @@ class _LoaderSteps(Contender):
 def _slow_rates(corpus: Corpus, turns: int) -> dict[str, list[float]]:
     stream = corpus.stream()
     work = work_of(corpus, stream, STEP_ROWS)
-    loaders = [_LoaderSteps(work, stream, read_threads) for read_threads in (1, 4, 16)]
+    loaders = [_LoaderSteps(f"read_threads={n}", work, stream, read_threads=n) for n in (1, 4, 16)]
     rates = race(loaders, turns, turn_steps=2)
     require(max(rates[loaders[0].name]) < SEQ_LEN / _DELAY_MICROSECONDS, "reads were not delayed")
     return rates

@@ -22,7 +22,7 @@ from ..setting import Setting
 from ..timing import bytes_from_read_calls, in_turns
 
 _STEP_SECONDS = 0.1
-_DECODING_SECONDS = 0.01
+_DECODING_SECONDS = 0.025
 _MICROS = 8
 _TIMEOUT_SECONDS = 120
 
@@ -37,7 +37,7 @@ def cases(setting: Setting) -> Iterator[Case]:
             2,
             partial(_megabytes_read, corpus),
             partial(_waits, corpus, turns, num_steps),
-            partial(_decoding_rates, turns, num_steps // 2),
+            partial(_decoding_rates, turns, num_steps // 3),
         )
         title = "PP 2, steps of 100 ms and 512 Ki tokens: the longest wait of a rank"
         case = Case(title, "% of the time", _joined(waits, np.max))
@@ -45,7 +45,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield _reading(reads)
         if not setting.quick:
             yield _reading(*_on_ranks(setting, 4, partial(_megabytes_read, corpus)))
-    case = Case("PP 2, 10 ms to decode a micro-batch", "micro-batches/s", _joined(rates, np.min))
+    case = Case("PP 2, 25 ms to decode a micro-batch", "micro-batches/s", _joined(rates, np.min))
     yield case.compare("TransposedLoader", "stage 0 alone", "times", at_least=1.7)
 
 
