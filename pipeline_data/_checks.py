@@ -4,10 +4,12 @@ import difflib
 import math
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 INT64_MAX = 2**63 - 1
+
+_MOST_LISTED = 5
 
 
 def integer(
@@ -51,7 +53,7 @@ def amount(name: str, value: Any, *, error: type[Exception] = ValueError) -> int
 
 
 def flag(name: str, value: Any) -> bool:
-    """`value` as a bool. The string "false" would be true, so only true and false pass."""
+    """`value` as a bool. The string "false" would be true, so no string passes."""
     if value not in (True, False):
         raise TypeError(f"{name} must be true or false, not {value!r}.")
     return bool(value)
@@ -70,3 +72,9 @@ def nearest(word: object, choices: Collection[str]) -> str:
     """A sentence that offers the choice nearest to a misspelt word, or nothing."""
     matches = difflib.get_close_matches(str(word).lower(), list(choices), n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def listed(items: Sequence[str], separator: str) -> str:
+    """The first few of `items`, for a message."""
+    more = [f"and {len(items) - _MOST_LISTED:,} more"] if len(items) > _MOST_LISTED else []
+    return separator.join([*items[:_MOST_LISTED], *more])

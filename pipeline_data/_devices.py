@@ -35,14 +35,17 @@ class SideStream:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def move(self, data: Sequence[NDArray[Any] | torch.Tensor]) -> list[torch.Tensor]:
-        """The calling thread waits for the copies, so that no stream of the trainer's has to."""
+    def move(self, data: NDArray[Any] | torch.Tensor) -> torch.Tensor:
+        """The result is complete after `wait`."""
         if self._stream is None:
-            return [to_device(item, self._device) for item in data]
+            return to_device(data, self._device)
         with torch.cuda.stream(self._stream):
-            tensors = [to_device(item, self._device) for item in data]
-        self._stream.synchronize()
-        return tensors
+            return to_device(data, self._device)
+
+    def wait(self) -> None:
+        """The loading thread waits for the copies, so that no stream of the trainer's has to."""
+        if self._stream is not None:
+            self._stream.synchronize()
 
     def hand_over(self, tensors: Sequence[torch.Tensor]) -> None:
         """Keep the memory of `tensors` from later copies while the current stream reads it."""

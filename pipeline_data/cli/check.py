@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..errors import PipelineDataError, TokenFileError
 from ..files import paths
-from ..files.token_file import TokenFile, refuse_mixed_formats, refuse_unused_dtype
+from ..files.file_sets import refuse_mixed_formats, refuse_unused_dtype
+from ..files.token_file import TokenFile
 from ..tokens.recipe import Recipe, Source
 from ..tokens.stream import TokenStream
 from .console import CommandError, Report, counted, print_report, progress, table
@@ -108,7 +109,7 @@ def _open(source: Source, problems: list[Problem]) -> list[TokenFile]:
     for pattern in (*source.paths, *(source.validation_paths or ())):
         found, opened = [], {}
         with _noting(problems, "paths"):
-            found = paths.find_token_files(pattern, report).paths
+            found = paths.find_token_files(pattern, report)
         with progress(len(found), "file") as advance:
             for path in found:
                 with _noting(problems, "format", path):
@@ -146,7 +147,7 @@ def _expectations(
     vocab_size, delimiter = arguments.vocab_size, arguments.delimiter
     if recipe:
         vocab_size = recipe.vocab_size
-        delimiter = recipe.bos_token_id if recipe.eot_token_id is None else recipe.eot_token_id
+        delimiter = recipe.delimiter
     if manifest:
         vocab_size = vocab_size or manifest.vocab_size
         delimiter = manifest.eot_token_id if delimiter is None else delimiter

@@ -93,7 +93,7 @@ def _source(stream: TokenStream, index: int, phases: list[Report]) -> Report:
     seq_len, num_windows = stream.recipe.seq_len, stream.num_windows[source.name]
     num_files = len(spans)
     if source.validation_tokens:  # the stream lacks the files that are held out whole
-        num_files = sum(len(find_token_files(pattern).paths) for pattern in source.paths)
+        num_files = sum(len(find_token_files(pattern)) for pattern in source.paths)
     training_tokens = sum(span.num_tokens for span in spans)
     in_windows = num_windows * seq_len + sum(span.num_windows(seq_len) > 0 for span in spans)
     max_draws = np.full(len(stream.num_windows), INT64_MAX)

@@ -59,6 +59,13 @@ def likely_dtype(head: bytes, size_bytes: int) -> str:
     return "uint8"
 
 
+def high_halves(ids: list[int]) -> set[int] | None:
+    """Every second id, if `ids` look like the halves of wider ones."""
+    low, high = ids[::2], ids[1::2]
+    are_halves = len(set(low)) >= 12 and max(low) >= 64 and 0 <= min(high) <= max(high) < 16
+    return set(high) if are_halves else None
+
+
 def _inflates(head: bytes) -> bool:
     inflater = zlib.decompressobj(wbits=31)
     try:

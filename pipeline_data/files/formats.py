@@ -12,6 +12,7 @@ from ..errors import TokenFileError
 from . import content
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
 MEGATRON_DTYPES = {
     1: "uint8",
     2: "int8",
@@ -85,7 +86,7 @@ def _megatron(path: str, size_bytes: int) -> Layout | None:
             )
         if not MEGATRON_MAGIC.startswith(header[:9]):
             return None
-        version, code, count, documents = struct.unpack("<QBQQ", header.ljust(34, b"\0")[9:])
+        _, version, code, count, documents = MEGATRON_HEADER.unpack(header.ljust(34, b"\0"))
         index_bytes = os.fstat(index.fileno()).st_size
         is_fairseq = index_bytes == 26 + 12 * count
         if not is_fairseq and index_bytes < 34 + 12 * count + 8 * documents:

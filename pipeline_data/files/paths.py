@@ -5,7 +5,6 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from ..errors import TokenFileError
 
@@ -18,11 +17,6 @@ _PASSED_OVER_ENDINGS = (
 )
 _PASSED_OVER_NAMES = {"meta.pkl", "_success", "readme", "license", "thumbs.db", "desktop.ini"}
 _HELD_OUT_WORDS = {"val", "valid", "validation", "test"}
-
-
-class Found(NamedTuple):
-    paths: list[str]
-    is_search: bool  # a folder or a glob, whose files the user has not named one by one
 
 
 def absolute(path: PathLike) -> str:
@@ -59,7 +53,7 @@ def _raise(error: TokenFileError) -> None:
     raise error
 
 
-def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _raise) -> Found:
+def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _raise) -> list[str]:
     """The files that an absolute `pattern` names, in order.
 
     `report` gets the faults after which the search can go on.
@@ -72,7 +66,7 @@ def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _r
             )
         root, matches = pattern, [pattern]
     elif os.path.lexists(named := data_path(pattern)) or not re.search(r"[*?[]", pattern):
-        return Found([named], is_search=False)
+        return [named]
     else:
         root, matches = expand_glob(pattern)
     candidates = {path for match in matches for path in files_under(match)}
@@ -88,7 +82,7 @@ def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _r
         )
     for error in _mixed_splits(pattern, [path.removeprefix(root) for path in paths]):
         report(error)
-    return Found(paths, is_search=True)
+    return paths
 
 
 def unreadable(path: str, error: OSError) -> TokenFileError:

@@ -1,8 +1,7 @@
-"""One file of tokens, and the opening of many."""
+"""One file of tokens."""
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from .. import _checks
 from .._native import kernels
 from ..errors import TokenFileError
-from . import formats, paths
+from . import content, formats, paths
 
 _HEAD_TOKENS = 64
 
@@ -44,6 +43,9 @@ class TokenFile:
         self._head_checksum = kernels.checksum(head)
         first_ids = np.frombuffer(head, self.dtype).astype("<i8")
         self._head_digest = hashlib.blake2b(first_ids.tobytes(), digest_size=8).digest()
+        self._high_halves = (
+            content.high_halves(first_ids.tolist()) if self.format == "raw" else None
+        )
         if declared is not None and not header_wins:
             self._refuse_other_dtype(declared)
         if name.endswith(".ds") and not ignore_loss_mask and os.path.exists(name + ".loss"):
@@ -115,56 +117,3 @@ class TokenFile:
                 f"{self._path} is a {self.format} file of {self.dtype.name} tokens, but dtype is "
                 f"{declared.name}. Leave dtype out: only headerless files need it."
             )
-
-
-def open_token_files(
-    patterns: Iterable[str], dtype: np.dtype[Any] | None, *, ignore_loss_mask: bool = False
-) -> list[TokenFile]:
-    """All that absolute `patterns` name, in order. `dtype` is for the headerless files."""
-    files: list[TokenFile] = []
-    for pattern in patterns:
-        found = paths.find_token_files(pattern)
-        opened = [
-            TokenFile(path, dtype, header_wins=True, ignore_loss_mask=ignore_loss_mask)
-            for path in found.paths
-        ]
-        refuse_mixed_formats(pattern, opened)
-        files += opened
-    files.sort(key=lambda file: paths.sort_key(os.fspath(file)))
-    for first, *others in same_files(files):
-        names = dict.fromkeys(os.fspath(files[index]) for index in (first, others[0]))
-        raise TokenFileError(
-            f"{' alias '.join(names)} is named twice, so its windows would come twice in a pass. "
-            "Name it once; to see it more often, make it a source with a weight of its own."
-        )
-    return files
-
-
-def refuse_unused_dtype(files: Sequence[TokenFile], dtype: np.dtype[Any] | None) -> None:
-    """Where no file is headerless, a source's `dtype` can only be a claim about the headers."""
-    if dtype is not None and all(file.format != "raw" for file in files):
-        for file in files:
-            file._refuse_other_dtype(dtype)
-
-
-def refuse_mixed_formats(pattern: str, files: Sequence[TokenFile]) -> None:
-    for file in files:
-        if file.format != files[0].format:
-            raise TokenFileError(
-                f"{pattern} holds files of different formats: {files[0].path} is "
-                f"{files[0].format}, and {file.path} is {file.format}. If one has lost its index, "
-                "copy that again. Else narrow the pattern, or name each kind in a list."
-            )
-
-
-def same_files(files: Sequence[TokenFile]) -> list[list[int]]:
-    """The groups of indices whose entries are one file on disk, under whichever names."""
-    alike: dict[tuple[int, bytes], list[int]] = {}
-    for index, file in enumerate(files):
-        alike.setdefault((file.num_tokens, file._head_digest), []).append(index)
-    same: dict[str, list[int]] = {}
-    for indices in alike.values():
-        if len(indices) > 1:  # resolving links asks the file system once per component
-            for index in indices:
-                same.setdefault(os.path.realpath(files[index]), []).append(index)
-    return [indices for indices in same.values() if len(indices) > 1]

@@ -3,7 +3,6 @@
 import contextlib
 import filecmp
 import os
-import struct
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -11,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import TokenFileError
-from .formats import MEGATRON_DTYPES, MEGATRON_MAGIC
+from .formats import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
 
-_HEADER = struct.Struct("<9sQBQQ")
 _MAX_DOCUMENT_TOKENS = 2**31 - 1  # the index stores lengths as int32
 _INDEX_BLOCK = 2**16
 
@@ -42,7 +40,7 @@ class MegatronWriter:
                 stack.callback(_hidden(path).unlink, missing_ok=True)
             self._data = stack.enter_context(open(_hidden(self._data_path), "wb"))
             self._index = stack.enter_context(open(_hidden(self._index_path), "w+b"))
-            self._index.seek(_HEADER.size)
+            self._index.seek(MEGATRON_HEADER.size)
             self._stack = stack.pop_all()
         return self
 
@@ -79,7 +77,7 @@ class MegatronWriter:
         index.flush()
         for first in range(0, count, _INDEX_BLOCK):
             num_bytes = 4 * min(_INDEX_BLOCK, count - first)
-            lengths = os.pread(index.fileno(), num_bytes, _HEADER.size + 4 * first)
+            lengths = os.pread(index.fileno(), num_bytes, MEGATRON_HEADER.size + 4 * first)
             sizes = np.frombuffer(lengths, "<i4").astype(np.int64) * self._dtype.itemsize
             index.write((offset_bytes + np.cumsum(sizes) - sizes).astype("<i8").data)
             offset_bytes += int(sizes.sum())
@@ -87,7 +85,7 @@ class MegatronWriter:
             index.write(np.arange(first, min(first + _INDEX_BLOCK, count + 1), dtype="<i8").data)
         code = next(code for code, name in MEGATRON_DTYPES.items() if name == self._dtype.name)
         index.seek(0)
-        index.write(_HEADER.pack(MEGATRON_MAGIC, 1, code, count, count + 1))
+        index.write(MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, code, count, count + 1))
 
 
 def write_text(path: Path, text: str, *, replace: bool = False) -> None:

@@ -7,10 +7,13 @@ would deadlock with the schedule's. A round is three transfers between every two
 2. the bytes, which after a failure are its message;
 3. a receipt. Closing a connection discards what the peer has not yet read, so without one a rank
    that ends its loop could take the last step away from a slower one.
+
+A lost connection wakes a gloo receive that has not begun, but no transfer that is under way. So
+only receives of one packet are awaited. A send never is: the receipt shows that it has arrived.
 """
 
 import contextlib
-import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from enum import IntEnum
@@ -26,8 +29,8 @@ from ..errors import ExchangeError
 Bytes = NDArray[np.uint8]
 
 _HEADER, _BYTES, _RECEIPT, _NEVER_SENT = range(4)  # tags
+_ONE_PACKET_BYTES = 1024
 _FOREVER = timedelta(days=3650)
-_GRACE_SECONDS = 2
 
 
 class _Status(IntEnum):
@@ -47,12 +50,13 @@ class Exchange:
         self, store: dist.Store, rank: int, size: int, timeout: float, *, in_background: bool
     ) -> None:
         self._rank, self._size = rank, size
-        self._timeout = timedelta(seconds=timeout)
+        self._timeout = timedelta(milliseconds=round(1000 * timeout))  # gloo's unit
         self._header_timeout = _FOREVER if in_background else self._timeout
         self._peers = [peer for peer in range(size) if peer != rank]
         self._lost: set[int] = set()
         self._awaited: int | None = None
-        self._in_flight = threading.Lock()
+        self._has_timed_out = False
+        self._sends: list[Any] = []  # dropping one would cancel it
         try:
             self._group: Any = dist.ProcessGroupGloo(store, rank, size, self._timeout)
         except RuntimeError as error:
@@ -120,16 +124,12 @@ class Exchange:
     def close(self) -> None:
         """Cut the connections, which wakes a thread that waits on them, here and on every peer."""
         group, self._group = self._group, None
-        if group is None:
-            return
-        # Gloo would not wake a transfer that is half done, so one gets a moment to finish.
-        if self._in_flight.acquire(timeout=_GRACE_SECONDS):
-            self._in_flight.release()
         # Nothing cancels a gloo operation, but one that times out closes every connection.
-        for peer in self._peers:
+        for peer in () if group is None else self._peers:
             with contextlib.suppress(RuntimeError):
                 never = torch.empty(1, dtype=torch.uint8)
                 group.recv([never], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        self._sends = []
 
     def _round(
         self, step: int, status: int, parts: Sequence[Bytes]
@@ -139,11 +139,12 @@ class Exchange:
         outgoing = {peer: header.view(np.uint8) for peer, header in own.items()}
         arrived = self._transfer(_HEADER, outgoing, dict.fromkeys(own, 24), self._header_timeout)
         headers = {peer: data.view("<i8").tolist() for peer, data in arrived.items()}
-        with self._in_flight:
-            sizes = {peer: header[2] for peer, header in headers.items()}
-            received = self._transfer(_BYTES, {p: parts[p] for p in sizes}, sizes, self._timeout)
-            receipts = {peer: np.zeros(1, np.uint8) for peer in received}
-            self._transfer(_RECEIPT, receipts, dict.fromkeys(received, 1), self._timeout)
+        sizes = {peer: header[2] for peer, header in headers.items()}
+        received = self._transfer(_BYTES, {p: parts[p] for p in sizes}, sizes, self._timeout)
+        receipts = {peer: np.zeros(1, np.uint8) for peer in received}
+        sends, num_confirmed = self._sends, len(self._sends)
+        self._transfer(_RECEIPT, receipts, dict.fromkeys(received, 1), self._timeout)
+        del sends[:num_confirmed]  # the receipts themselves stay until the next round
         return headers, received
 
     def _transfer(
@@ -154,25 +155,35 @@ class Exchange:
         It raises nothing, because a traceback would keep the group and its threads alive.
         """
         group, incoming = self._group, {p: np.empty(size, np.uint8) for p, size in sizes.items()}
-        if group is None or self._awaited is not None:  # closed, or timed out before
+        if group is None or self._has_timed_out:
             return {}
-        works, failed = [], set()
-        for start, buffers in ((group.recv, incoming), (group.send, outgoing)):
-            for peer, buffer in buffers.items():
-                try:
-                    if buffer.size:
-                        works.append((peer, start([torch.from_numpy(buffer)], peer, tag)))
-                except RuntimeError:
-                    failed.add(peer)
-        for peer, work in works:
-            self._awaited = peer
+        works = {}
+        for peer in incoming:
             try:
-                work.wait(timeout)
-            except RuntimeError as error:
-                if "Timed out" in str(error) or self._group is None:
-                    return {}  # every connection is closed now, through no fault of the others
-                failed.add(peer)
+                receives = [group.recv([piece], peer, tag) for piece in _pieces(incoming[peer])]
+                self._sends += [group.send([p], peer, tag) for p in _pieces(outgoing[peer])]
+                works[peer] = receives[::-1]
+            except RuntimeError:
                 self._lost.add(peer)
+        return {peer: incoming[peer] for peer in works if self._wait(peer, works[peer], timeout)}
+
+    def _wait(self, peer: int, works: Sequence[Any], timeout: timedelta) -> bool:
+        if self._has_timed_out:  # which has closed every connection, through no fault of this peer
+            return False
+        self._awaited, start_time = peer, time.monotonic()
+        try:
+            for work in works:
+                work.wait(timeout)
+        except RuntimeError:
+            self._has_timed_out = time.monotonic() - start_time >= timeout.total_seconds()
+            if not self._has_timed_out:
+                self._lost.add(peer)
+            return False
         self._awaited = None
-        self._lost |= failed
-        return {peer: buffer for peer, buffer in incoming.items() if peer not in failed}
+        return True
+
+
+def _pieces(data: Bytes) -> list[torch.Tensor]:
+    """The last byte of a large message goes on its own, after the rest, and is awaited first."""
+    pieces = [data[:-1], data[-1:]] if len(data) > _ONE_PACKET_BYTES else [data]
+    return [torch.from_numpy(piece) for piece in pieces if len(piece)]

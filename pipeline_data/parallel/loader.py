@@ -13,7 +13,7 @@ from .._devices import SideStream, checked_device
 from ..errors import ExchangeError
 from ..ownership import mpipe_owned_micros
 from .exchange import Bytes, Exchange
-from .meeting import Claims, MeetingPlace
+from .meeting import Claims, MeetingPlace, Occasion
 from .prefetch import Prefetcher
 from .topology import Topology, checked_topology
 
@@ -84,6 +84,7 @@ class Loader(Generic[T]):
             )
         self._side_stream = SideStream(self.device)
         self._places: dict[str, MeetingPlace] = {}
+        self._twins: list[MeetingPlace] = []  # with the ranks that get the same data
         self._totals = Counter(dict.fromkeys(("steps", "bytes_sent", "bytes_received"), 0))
         self._wait_seconds = 0.0
         self._step = 0
@@ -116,7 +117,8 @@ class Loader(Generic[T]):
         for axis in axes:
             group = getattr(topology, f"{axis.lower()}_group")
             if group is not None and group.size() > 1:
-                self._places[axis] = MeetingPlace(axis, group, self.timeout)
+                self._places[axis] = MeetingPlace(axis, group)
+        self._twins = [MeetingPlace("TP", group) for group in topology.same_data_groups]
         sizes = {f"{axis}_size": getattr(topology, f"{axis}_size") for axis in ("dp", "cp")}
         ranks = {f"{axis}_rank": getattr(topology, f"{axis}_rank") for axis in ("dp", "cp")}
         self._meet(
@@ -126,32 +128,35 @@ class Loader(Generic[T]):
             "Give every rank the same arguments, and every node the same files.",
         )
 
-    def _meet(self, occasion: str, claims: Claims, pipeline_claims: Claims, cure: str) -> None:
+    def _meet(self, purpose: str, claims: Claims, pipeline_claims: Claims, cure: str) -> None:
         """What one group objects to is carried into the next, so that all ranks hear of it."""
-        objection = None
+        occasion = Occasion(purpose, cure, self.timeout, time.monotonic() + self.timeout)
+        # No one waits for these: in many trainers only the first of them has a loader.
+        objections = [place.compare(occasion, claims) for place in self._twins]
+        objection = next(filter(None, objections), None)
         for axis, place in self._places.items():
             own = {**claims, **pipeline_claims} if axis == "PP" else claims
             objection = place.meet(occasion, own, objection)
         if objection:
-            raise ExchangeError(f"The ranks disagree: {objection}. {cure}")
+            raise ExchangeError(objection)
 
     def _next(self) -> T | None:
         """The next step, or None after the last."""
         self._check_open()
         start_time = time.perf_counter()
         try:
-            loaded = (self._run or self._launch()).get(self._step, self.timeout)
+            loaded = (self._run or self._launch()).get(self._step)
+            if loaded is None:
+                self._stop()
+                return None
+            self._side_stream.hand_over(loaded.tensors)
+            self._totals.update(loaded.counts, steps=1)
+            self._step += 1
         except BaseException:
             self._stop(patience=1)  # the thread may be the very thing that is stuck
             raise
         finally:
             self._wait_seconds += time.perf_counter() - start_time
-        if loaded is None:
-            self._stop()
-            return None
-        self._side_stream.hand_over(loaded.tensors)
-        self._totals.update(loaded.counts, steps=1)
-        self._step += 1
         value: T = loaded.value
         return value
 
@@ -188,17 +193,18 @@ class _Run:
     def __init__(self, loader: Loader[Any], steps: Steps, exchange: Exchange | None) -> None:
         self._exchange = exchange
         interrupt = exchange.close if exchange else lambda: None
-        self._prefetcher = Prefetcher(steps, loader.prefetch, interrupt)
-        self._finalizer = weakref.finalize(loader, self._prefetcher.stop, _JOIN_SECONDS)
+        self._timeout = loader.timeout
+        self._prefetcher = Prefetcher(steps, loader.prefetch, interrupt, loader.device)
+        self._finalizer = weakref.finalize(loader, self._prefetcher.finish, loader.timeout)
 
-    def get(self, step: int, timeout: float) -> Loaded | None:
-        return self._prefetcher.get(timeout, lambda: self._lateness(step, timeout))
+    def get(self, step: int) -> Loaded | None:
+        return self._prefetcher.get(self._timeout, lambda: self._lateness(step))
 
     def stop(self, patience: float) -> None:
         if self._prefetcher.stop(patience):
             self._finalizer.detach()
 
-    def _lateness(self, step: int, timeout: float) -> ExchangeError:
+    def _lateness(self, step: int) -> ExchangeError:
         blame = self._exchange and self._exchange.blame()
         own = "this rank is still loading its own data. Look at its storage, or raise timeout."
-        return ExchangeError(f"Step {step:,} has not come in {timeout:g} s: {blame or own}")
+        return ExchangeError(f"Step {step:,} has not come in {self._timeout:g} s: {blame or own}")

@@ -71,8 +71,8 @@ class PipelineLoader(Loader[StepBatch]):
             {"the width of a token": f"{stream._reader.width} bytes"},
         )
         # A run that resumes on more ranks may have small batches in its past, which do no harm.
-        for batch_size in self._batch_sizes(self._steps_left())[-1:]:
-            self._reader.plan(batch_size)
+        if batch_sizes := self._batch_sizes(self._steps_left()):
+            self._reader.plan(batch_sizes[-1])
 
     def __iter__(self) -> Iterator[StepBatch]:
         """Training goes on at the next unconsumed step. Validation starts again."""

@@ -3,12 +3,15 @@
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator
 from typing import Generic, TypeVar
 
 import torch
 
 T = TypeVar("T")
+
+_WATCHED_SECONDS = 2
 
 
 class Prefetcher(Generic[T]):
@@ -19,7 +22,11 @@ class Prefetcher(Generic[T]):
     """
 
     def __init__(
-        self, items: Generator[T, None, None], depth: int, interrupt: Callable[[], None]
+        self,
+        items: Generator[T, None, None],
+        depth: int,
+        interrupt: Callable[[], None],
+        device: torch.device,
     ) -> None:
         self._items, self._interrupt = items, interrupt
         self._results: queue.SimpleQueue[T | BaseException | None] = queue.SimpleQueue()
@@ -28,7 +35,7 @@ class Prefetcher(Generic[T]):
         self._pid = os.getpid()
         self._thread = None
         if depth:
-            gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+            gpu = device.index if device.type == "cuda" else _current_gpu()
             self._thread = threading.Thread(
                 target=self._run, args=(gpu,), name="pipeline_data prefetch", daemon=True
             )
@@ -47,11 +54,9 @@ class Prefetcher(Generic[T]):
         return result
 
     def stop(self, patience: float) -> bool:
-        """Whether the thread has ended. One that is still in gloo at exit aborts the process."""
-        if (
-            os.getpid() != self._pid
-        ):  # a forked worker has the connections, but they are not its own
-            return True
+        """Returns whether the thread has ended within `patience` seconds."""
+        if os.getpid() != self._pid:
+            return True  # a forked worker has the connections, but they are not its own
         self._is_stopped = True
         self._room.release()
         self._interrupt()
@@ -61,6 +66,20 @@ class Prefetcher(Generic[T]):
         if self._thread is not threading.current_thread():  # the garbage collector runs anywhere
             self._thread.join(patience)
         return not self._thread.is_alive()
+
+    def finish(self, timeout: float) -> None:
+        """Stop for good, as at exit, where a thread that comes out of torch aborts the process.
+
+        So it is awaited for as long as the process computes. One that only waits is left behind.
+        """
+        deadline = time.monotonic() + timeout
+        while True:
+            computed_before = time.process_time()
+            if self.stop(_WATCHED_SECONDS) or self._thread is threading.current_thread():
+                return
+            is_idle = time.process_time() - computed_before < _WATCHED_SECONDS / 50
+            if is_idle or time.monotonic() > deadline:
+                return
 
     def _run(self, gpu: int | None) -> None:
         try:
@@ -75,3 +94,7 @@ class Prefetcher(Generic[T]):
         finally:
             self._interrupt()  # so that no peer waits for a step that will not come
             self._items.close()
+
+
+def _current_gpu() -> int | None:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None

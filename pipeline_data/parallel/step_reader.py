@@ -103,7 +103,8 @@ class StepReader:
         cu_seqlens, facts = self._segments(segment_ends, padding)
         arrays = {name: self._cut(getattr(batch, name)) for name in self.fields}
         arrays |= {"source_ids": sources, "cu_seqlens": cu_seqlens}
-        tensors = self.side_stream.move(list(arrays.values()))
+        tensors = [self.side_stream.move(array) for array in arrays.values()]
+        self.side_stream.wait()
         step_batch = StepBatch(step=step, **dict(zip(arrays, tensors, strict=True)), _facts=facts)
         return Loaded(step_batch, tensors, counts)
 

@@ -1,5 +1,6 @@
 """Where this rank stands in the parallel layout."""
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,8 +33,11 @@ class Topology:
     pp_group: dist.ProcessGroup | None = None
     dp_group: dist.ProcessGroup | None = None
     cp_group: dist.ProcessGroup | None = None
+    same_data_groups: tuple[dist.ProcessGroup, ...] = ()
 
     def __post_init__(self) -> None:
+        for group in self.same_data_groups:
+            _place_in("Each of same_data_groups", group)
         values = vars(self)
         for axis in ("dp", "pp", "cp"):
             size = _checks.integer(f"{axis}_size", values[f"{axis}_size"], 1)
@@ -75,7 +79,9 @@ class Topology:
             dimensions[claims[0]].append(name)
         if mesh.get_coordinate() is None:
             raise ValueError(f"This rank is not in {mesh}. Pass a mesh that holds it.")
-        places: dict[str, Any] = {}
+        _refuse_part_of_a_mesh(mesh, _as_tuple(same_data))
+        twins = [mesh.get_group(name) for name in dimensions["same_data"]]
+        places: dict[str, Any] = {"same_data_groups": tuple(g for g in twins if g.size() > 1)}
         for axis in ("dp", "pp", "cp"):
             if names := dimensions[axis]:
                 joined = mesh[tuple(names)]._flatten() if len(names) > 1 else mesh[names[0]]
@@ -114,6 +120,18 @@ def checked_topology(topology: Topology | None) -> Topology:
 def world_size() -> int:
     """Also before there is a process group, if a launcher has announced one."""
     return dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE") or 1)
+
+
+def _refuse_part_of_a_mesh(mesh: "DeviceMesh", same_data: tuple[str, ...]) -> None:
+    """A slice may leave out only dimensions whose ranks are meant to get the same data."""
+    root = mesh._get_root_mesh()
+    sizes = dict(zip(root.mesh_dim_names or (), root.shape, strict=False))
+    left_out = [name for name in same_data if name not in (mesh.mesh_dim_names or ())]
+    if mesh.size() * math.prod(sizes.get(name, 1) for name in left_out) < root.size():
+        raise ValueError(
+            f"This mesh has the dimensions {mesh.mesh_dim_names} of one with {sizes}, so the ranks "
+            "of its other slices would get the same rows. Pass the whole mesh."
+        )
 
 
 def _place_in(name: str, group: object) -> tuple[int, int]:

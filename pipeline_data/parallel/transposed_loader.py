@@ -15,6 +15,7 @@ import torch
 from .. import _checks, _states
 from .._devices import SideStream
 from ..errors import ExchangeError, StateError
+from ..ownership import PPRankOwnedSampler
 from . import packing
 from .exchange import Bytes, Exchange
 from .loader import Loaded, Loader, Ownership, Steps
@@ -59,6 +60,7 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
         self._was_cut_short = self._resumes_cut_short = False
         claims = {"micro_batch_num": self.micro_batch_num, "routes": self.routes}
         self._introduce(("PP",), claims, {})
+        self._check_sampler(owned_micro_batches)
 
     def __iter__(self) -> Iterator[MicroBatches]:
         self._check_open()
@@ -93,9 +95,11 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
                     "This loader has failed, and lost its place in the iterable. "
                     "Load a state on every rank, or make a new loader."
                 )
-            self._has_failed = True
-            loaded = self._next()
-            self._has_failed = False
+            try:
+                loaded = self._next()
+            except BaseException:
+                self._has_failed = True
+                raise
             if loaded is None:
                 self._snapshot = None
                 self._was_cut_short = self._pass is not None and not self._pass.has_ended
@@ -133,6 +137,28 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
             "was_cut_short": self._was_cut_short,
             "iterable": None,
         }
+
+    def _check_sampler(self, source: Any) -> None:
+        """Micro-batches carry no numbers, so a sampler for another layout would go unnoticed."""
+        batch_sampler = getattr(source, "batch_sampler", None)
+        holder = source if batch_sampler is None else batch_sampler
+        for sampler in (batch_sampler, getattr(holder, "sampler", None)):
+            if isinstance(sampler, PPRankOwnedSampler):
+                owned = self._owners.micros_of(self.topology.pp_rank, self.micro_batch_num)
+                if (sampler.owned_micros, sampler.pp_micro_batch_num) != (
+                    owned,
+                    self.micro_batch_num,
+                ):
+                    raise ValueError(
+                        f"The sampler yields the micro-batches {sampler.owned_micros} of "
+                        f"{sampler.pp_micro_batch_num}, but with ownership={self.ownership!r} this "
+                        f"rank owns {owned} of {self.micro_batch_num}. Give both the same layout."
+                    )
+                if getattr(batch_sampler, "batch_size", sampler.micro_bs) != sampler.micro_bs:
+                    raise ValueError(
+                        f"The sampler's micro_batch_size is {sampler.micro_bs}, but the batch_size "
+                        f"of its DataLoader is {source.batch_sampler.batch_size}. Make them equal."
+                    )
 
     def _check_stateful(self) -> None:
         if not hasattr(self._source, "state_dict"):
@@ -202,13 +228,14 @@ class _Pass:
         tensors: list[torch.Tensor] = []
 
         def place(tensor: torch.Tensor) -> torch.Tensor:
-            tensors.extend(self.side_stream.move([tensor]))
+            tensors.append(self.side_stream.move(tensor))
             return tensors[-1]
 
         by_number: dict[int, dict[str, Any]] = {}
         for rank, data in zip(ranks, received, strict=True):
             numbers = self.owners.micros_of(rank, self.micro_batch_num)
             by_number.update(zip(numbers, packing.unpack(data, place), strict=True))
+        self.side_stream.wait()
         micro_batches = [by_number[number] for number in range(self.micro_batch_num)]
         counts = self.owners.traffic(sent, received) if exchange else {}
         return Loaded((micro_batches, snapshot), tensors, counts)

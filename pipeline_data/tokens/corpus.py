@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import RecipeError
-from ..files.token_file import TokenFile, open_token_files, refuse_unused_dtype, same_files
+from ..files.file_sets import open_token_files, refuse_narrow_dtype, refuse_unused_dtype, same_files
+from ..files.token_file import TokenFile
 from .recipe import Recipe, Source
 
 SPLITS = ("train", "validation")
@@ -23,17 +24,20 @@ class Span(NamedTuple):
 
 def open_corpus(recipe: Recipe) -> dict[str, list[list[Span]]]:
     """For each split, the spans of each source."""
-    training, validation = zip(*map(_open_source, recipe.sources), strict=True)
+    training, validation = zip(
+        *(_open_source(source, recipe.delimiter) for source in recipe.sources), strict=True
+    )
     _refuse_overlap(recipe.sources, training, validation)
     return {"train": list(training), "validation": list(validation)}
 
 
-def _open_source(source: Source) -> tuple[list[Span], list[Span]]:
+def _open_source(source: Source, delimiter: int | None) -> tuple[list[Span], list[Span]]:
     files, held_out = (
         open_token_files(patterns, source.dtype, ignore_loss_mask=source.ignore_loss_mask)
         for patterns in (source.paths, source.validation_paths or ())
     )
     refuse_unused_dtype(files + held_out, source.dtype)
+    refuse_narrow_dtype(files + held_out, delimiter)
     total = sum(file.num_tokens for file in files)
     if source.validation_tokens > total:
         raise RecipeError(

@@ -19,7 +19,6 @@ STATE_VERSION = 1
 
 _DIGEST_BYTES = 6
 _DIGEST_CHARACTERS = 8  # in base64
-_MOST_LISTED = 5
 
 
 class History:
@@ -65,7 +64,9 @@ class History:
             ) from None
         if not differences:
             return step
-        message = f"The state at step {step:,} has another past: {_listed(differences, '; ')}."
+        message = (
+            f"The state at step {step:,} has another past: {_checks.listed(differences, '; ')}."
+        )
         if past["seq_len"] != self._settings["seq_len"]:
             raise StateError(f"{message} A run cannot change its seq_len: restore it.")
         if strict:
@@ -126,7 +127,7 @@ class History:
             for start in range(0, len(digests), _DIGEST_CHARACTERS)
         }
         new = [str(span.file.path) for span in self._spans[name] if _digest(span) not in known]
-        named = f" (new or changed: {_listed(new, ', ')})" if new else ""
+        named = f" (new or changed: {_checks.listed(new, ', ')})" if new else ""
         if (then["files"], then["tokens"]) != (now["files"], now["tokens"]):
             return (
                 f"had {then['files']:,} files with {then['tokens']:,} tokens, "
@@ -198,9 +199,4 @@ def _change_of_weights(then: dict[str, Any], now: dict[str, Any]) -> str:
         for name, (was, is_now) in shares.items()
         if f"{was:.6g}" != f"{is_now:.6g}"
     ]
-    return _listed(changes, ", ") or "in their last digits, as 0.7 : 0.3 does from 7 : 3"
-
-
-def _listed(items: list[str], separator: str) -> str:
-    more = [f"and {len(items) - _MOST_LISTED:,} more"] * (len(items) > _MOST_LISTED)
-    return separator.join(items[:_MOST_LISTED] + more)
+    return _checks.listed(changes, ", ") or "in their last digits, as 0.7 : 0.3 does from 7 : 3"

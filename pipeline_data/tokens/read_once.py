@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from .. import _checks
 from ..errors import TokenFileError
 from ..files import content, paths
+from ..files.file_sets import refuse_narrow_dtype
 from ..files.reader import ID_LIMIT, WindowReader
 from ..files.token_file import TokenFile
 from ..order.pcg64 import MAX_TABLE_SIZE, WeightedDraws, permutation_table
@@ -123,6 +124,7 @@ class ReadOnceDataset:
             )
         self._draws = WeightedDraws(self.seed, self._weights, self.samples_per_step)
         self._files = [_open(path, dtype, self.seq_len) for path in bin_paths]
+        refuse_narrow_dtype(self._files, self.eot)
         self.n_windows = [(file.num_tokens - 1) // self.seq_len for file in self._files]
         self._reader = WindowReader(self._files, self.seq_len, None)
         self._rule = RowRule(self.seq_len, self.eot, False, False)

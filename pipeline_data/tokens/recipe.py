@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -159,8 +160,18 @@ class Recipe:
                 "A recipe has one delimiter: eot_token_id if it closes a document, bos_token_id "
                 "if it opens one. Where the corpus has both, give eot_token_id alone."
             )
+        if self.ignore_boundary_targets and self.delimiter is None:
+            warnings.warn(
+                "ignore_boundary_targets has no effect without eot_token_id or bos_token_id.",
+                stacklevel=2,
+            )
         self._check_sources()
         self._check_phases()
+
+    @property
+    def delimiter(self) -> int | None:
+        """`eot_token_id` or `bos_token_id`, whichever is given."""
+        return self.bos_token_id if self.eot_token_id is None else self.eot_token_id
 
     @classmethod
     def from_toml(cls, path: PathLike) -> Self:

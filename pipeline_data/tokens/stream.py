@@ -66,10 +66,9 @@ class TokenStream:
         self._stop = self._timeline.max_steps if self.num_steps is None else self.num_steps
         self._order = self._new_order()
         self._reader = WindowReader(self.files, recipe.seq_len, recipe.vocab_size)
-        delimiter = recipe.bos_token_id if recipe.eot_token_id is None else recipe.eot_token_id
         self._rule = RowRule(
             recipe.seq_len,
-            -1 if delimiter is None else delimiter,
+            -1 if recipe.delimiter is None else recipe.delimiter,
             recipe.bos_token_id is not None,
             recipe.ignore_boundary_targets,
         )

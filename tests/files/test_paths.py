@@ -148,3 +148,18 @@ def test_a_name_that_is_both_a_folder_and_a_prefix_is_an_error(tmp_path):
     with pytest.raises(TokenFileError, match="both a folder and a Megatron prefix"):
         found(tmp_path, "web")
     assert found(tmp_path, "web/*") == ["web/a"]
+
+
+@pytest.mark.parametrize("stray", ["stats.pkl", "0.offsets", "1.bin.part", "0.bin.lock", "DONE"])
+def test_a_stray_file_beside_headerless_ones_is_not_taken_for_tokens(tmp_path, stray):
+    for name in ("0.bin", stray):
+        write_raw(tmp_path / name, np.arange(20))
+    with pytest.raises(TokenFileError, match="headerless files of different kinds"):
+        found(tmp_path, ".", dtype="uint32")
+    assert found(tmp_path, "*.bin", dtype="uint32") == ["0.bin"]
+
+
+def test_headerless_shards_may_be_numbered_in_their_extension(tmp_path):
+    for name in ("tokens.000", "tokens.001"):
+        write_raw(tmp_path / name, np.arange(20))
+    assert len(found(tmp_path, ".", dtype="uint32")) == 2

@@ -4,10 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from pipeline_data import (
@@ -18,10 +21,11 @@ from pipeline_data import (
     TokenFileError,
     TokenStream,
     Topology,
+    TransposedLoader,
 )
 from tests.corpora import counting_source, stream_of
 from tests.parallel.expected import steps_of
-from tests.parallel.ranks import Ranks, topology_of
+from tests.parallel.ranks import Ranks, mesh_of, topology_of
 
 PATIENT = 10_000  # seconds: a test with this timeout passes only if the error comes without it
 
@@ -93,6 +97,32 @@ def test_a_node_that_sees_fewer_files_is_caught_before_step_0(ranks, tmp_path):
         assert "3 files with 150 tokens" in message and "2 files with 100 tokens" in message
 
 
+def seed_by_rank(stream):
+    own = TokenStream(replace(stream.recipe, seed=dist.get_rank() % 2))
+    try:
+        PipelineLoader(own, topology_of(dp=2, tp=2), micro_batch_size=2, timeout=PATIENT)
+    except ExchangeError as error:
+        return str(error)
+    return ""
+
+
+def test_tensor_parallel_ranks_with_their_own_seeds_are_caught(ranks, stream):
+    messages = ranks.run(seed_by_rank, stream)
+    assert any("seed is" in message and "TP rank" in message for message in messages[:2])
+    assert any("seed is" in message and "TP rank" in message for message in messages[2:])
+
+
+def load_on_the_first_tp_rank_only(stream):
+    mesh = mesh_of(tp=2, pp=2)
+    if mesh["tp"].get_local_rank() == 0:
+        return steps_of(PipelineLoader(stream, Topology.from_mesh(mesh), micro_batch_size=2), 2)
+    return None
+
+
+def test_no_one_waits_for_tensor_parallel_ranks_that_have_no_loader(ranks, stream):
+    assert ranks.run(load_on_the_first_tp_rank_only, stream) == [[0, 1], [0, 1], None, None]
+
+
 def use_the_world_rank_as_dp_rank(stream):
     topology = topology_of(pp=4)
     with pytest.raises(ExchangeError, match="dp_rank is"):
@@ -122,19 +152,34 @@ def test_ranks_at_different_steps_get_an_error_and_can_recover(ranks, stream, la
     assert ranks.run(start_at_different_steps, stream, layout, ownership) == [[5, 6]] * 4
 
 
-def stay_away(stream):
-    topology = topology_of(pp=4)
-    loader = PipelineLoader(stream, topology, micro_batch_size=2, timeout=2)
-    if topology.pp_rank != 1:
-        with pytest.raises(
-            ExchangeError, match="PP rank 1 did not come to start step 0 within 2 s"
-        ):
-            next(iter(loader))
+def come_late(stream):
+    loader = PipelineLoader(stream, topology_of(pp=4), micro_batch_size=2, timeout=2)
+    if dist.get_rank() == 1:
+        dist.barrier()
+    with pytest.raises(ExchangeError, match="PP rank 1 did not come to start step 0 within 2 s"):
+        next(iter(loader))
+    if dist.get_rank() != 1:
+        dist.barrier()
+    loader.load_state_dict(stream.state_at(1))
+    return steps_of(loader, 2)
 
 
 @pytest.mark.slow
-def test_a_rank_that_never_starts_is_named(ranks, stream):
-    ranks.run(stay_away, stream)
+def test_a_rank_that_comes_late_is_named_on_all_and_all_can_try_again(ranks, stream):
+    assert ranks.run(come_late, stream) == [[1, 2]] * 4
+
+
+def interrupt_a_meeting(stream):
+    loader = PipelineLoader(stream, topology_of(pp=4), micro_batch_size=2, timeout=PATIENT)
+    if dist.get_rank() == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(loader))
+
+
+def test_ctrl_c_reaches_a_rank_that_waits_for_the_others(ranks, stream):
+    ranks.run(interrupt_a_meeting, stream)
 
 
 def lose_rank_1(stream, how, prefetch, timeout):
@@ -195,6 +240,50 @@ def test_a_rank_that_is_killed_or_stopped_ends_the_others(stream, how, timeout, 
         ranks.close()
 
 
+def lose_rank_1_in_mid_message(how, timeout):
+    def source():
+        yield {"pixels": torch.zeros(2**28 * rank, dtype=torch.uint8)}
+
+    def resident_bytes():
+        return int(Path(f"/proc/{pids[0]}/statm").read_text().split()[1]) * os.sysconf(
+            "SC_PAGESIZE"
+        )
+
+    def die_once_the_receiver_has_a_part(before):
+        while resident_bytes() < before + 2**25:
+            time.sleep(0.001)
+        os.kill(os.getpid(), how)
+
+    rank, pids = dist.get_rank(), [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    loader = TransposedLoader(source(), topology_of(pp=2), micro_batch_num=2, timeout=timeout)
+    if rank == 1:
+        threading.Thread(target=die_once_the_receiver_has_a_part, args=[resident_bytes()]).start()
+    with pytest.raises(ExchangeError) as error:
+        next(iter(loader))
+    return str(error.value), threading.active_count()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux's resident size")
+@pytest.mark.parametrize(
+    ("how", "timeout", "words"),
+    [
+        (signal.SIGKILL, PATIENT, "PP rank 1 has died"),
+        (signal.SIGSTOP, 5, "PP rank 1 has not answ"),
+    ],
+)
+def test_a_rank_lost_in_the_middle_of_a_large_message_is_named(how, timeout, words):
+    ranks = Ranks(2)
+    try:
+        ((message, threads),) = ranks.run(
+            lose_rank_1_in_mid_message, how, timeout, answering=[0], timeout=40
+        )
+    finally:
+        ranks.close()
+    assert words in message and threads == 1
+
+
 def evaluate_for_longer_than_the_timeout(stream):
     topology = topology_of(pp=4)
     with PipelineLoader(stream, topology, micro_batch_size=2, timeout=2) as loader:
@@ -250,6 +339,36 @@ def test_an_exit_without_close_neither_hangs_nor_aborts(tmp_path):
             process.kill()
     assert [process.returncode for process in processes] == [0, 0]
     assert "True PP rank 0 cannot get step" in outputs[0]
+
+
+BUSY_SCRIPT = """
+import threading, time, torch
+from pipeline_data import TransposedLoader
+
+def encoding():
+    yield {}
+    end = time.monotonic() + 5
+    while time.monotonic() < end:
+        torch.ones(200, 200) @ torch.ones(200, 200)
+    print("finished")
+    yield {}
+
+def waiting():
+    yield {}
+    threading.Event().wait()
+
+sources = waiting(), encoding()
+loaders = [TransposedLoader(s, None, micro_batch_num=1, timeout=10_000) for s in sources]
+for loader in loaders:
+    next(iter(loader))
+"""
+
+
+@pytest.mark.slow
+def test_an_exit_awaits_an_iterable_that_computes_but_not_one_that_is_stuck():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", BUSY_SCRIPT]
+    assert subprocess.check_output(command, env=environment, timeout=120) == b"finished\n"
 
 
 def test_a_topology_needs_real_groups():

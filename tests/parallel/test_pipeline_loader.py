@@ -54,7 +54,7 @@ def test_a_batch_is_the_ranks_rows_of_the_step(
         stream.recipe,
         eot_token_id=delimiter[0],
         bos_token_id=delimiter[1],
-        ignore_boundary_targets=ignore,
+        ignore_boundary_targets=ignore and 0 in delimiter,
     )
     loader = PipelineLoader(
         TokenStream(recipe, split=split),

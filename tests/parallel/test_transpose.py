@@ -112,6 +112,9 @@ def refuse_wrong_layouts(stream):
         Topology.from_mesh(mesh_of(pp=2, ep=2))
     with pytest.raises(ValueError, match="'tp' is named in dp and same_data"):
         Topology.from_mesh(mesh_of(pp=2, tp=2), dp="tp")
+    with pytest.raises(ValueError, match="Pass the whole mesh"):
+        Topology.from_mesh(mesh_of(pp=2, dp=2)["pp"])
+    assert Topology.from_mesh(mesh_of(pp=2, tp=2)["pp"]).pp_size == 2
     with pytest.raises(ValueError, match="world of 4 ranks the loader needs a topology"):
         PipelineLoader(stream, micro_batch_size=2)
     with pytest.raises(ValueError, match="of 4 in pp_group, but pp_rank is 0 and pp_size is 2"):
@@ -189,6 +192,8 @@ def make_and_close_loaders(stream, count):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux's list of threads")
-def test_fifty_loaders_leak_no_thread_descriptor_or_group(ranks, stream):
+@pytest.mark.parametrize("seq_len", [8, 2**15])  # closing then cuts messages that are under way
+def test_fifty_loaders_leak_no_thread_descriptor_or_group(ranks, tmp_path, seq_len):
+    stream = stream_of(counting_source(tmp_path, "a", [2**18]), seq_len=seq_len)
     for before, after in ranks.run(make_and_close_loaders, stream, 50):
         assert after == before

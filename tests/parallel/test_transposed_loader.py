@@ -162,6 +162,20 @@ def test_ranks_must_agree_on_routes(ranks):
     ranks.run(disagree_on_routes)
 
 
+def use_a_sampler_for_another_layout(mode, micro_batch_num, batch_size):
+    topology = topology_of(pp=2, dp=2)
+    owned = mpipe_owned_micros(2, micro_batch_num, topology.pp_rank, mode)
+    sampler = PPRankOwnedSampler(range(40), owned, 2, micro_batch_num)
+    source = torch.utils.data.DataLoader(range(40), batch_size, sampler=sampler)
+    with pytest.raises(ValueError, match="The sampler"):
+        TransposedLoader(source, topology, micro_batch_num=4)
+
+
+@pytest.mark.parametrize("arguments", [("min", 4, 2), ("full", 6, 2), ("full", 4, 4)])
+def test_a_sampler_for_another_layout_is_refused(ranks, arguments):
+    ranks.run(use_a_sampler_for_another_layout, *arguments)
+
+
 def epochs_of(topology, micro_batch_num, num_workers=0):
     dataset = [{"index": index} for index in range(40)]
     base = StatelessResumableDistributedSampler(dataset, topology.dp_size, topology.dp_rank, 40)

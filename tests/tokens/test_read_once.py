@@ -137,6 +137,11 @@ def test_a_uint16_file_is_not_read_as_uint32_in_silence(tmp_path):
     ]
 
 
+def test_an_int64_file_is_not_read_as_uint32_in_silence(tmp_path):
+    with pytest.raises(TokenFileError, match='Pass dtype="int64"'):
+        ReadOnceDataset([write_raw(tmp_path / "a", range(1000, 1100), "int64")], 2, [1], 0, 1, 7)
+
+
 @pytest.mark.parametrize("write", [write_npy, write_megatron])
 @pytest.mark.parametrize("dtype", [None, "uint8"])
 def test_a_header_wins_over_any_dtype(tmp_path, write, dtype):

@@ -102,6 +102,27 @@ def test_a_uint16_file_declared_as_uint32_is_caught_by_vocab_size(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("real", "declared", "vocab_size"),
+    [("uint32", "uint16", 100_278), ("int64", "uint32", 100_278), ("uint16", "uint8", 257)],
+)
+def test_a_dtype_that_is_too_narrow_is_refused_at_once(tmp_path, real, declared, vocab_size):
+    path = write_raw(tmp_path / "a", np.random.default_rng(0).integers(vocab_size, size=99), real)
+    with pytest.raises(TokenFileError, match=f'{path}, read as {declared}.* dtype="{real}"'):
+        stream_of(Source("a", path, dtype=declared), eot_token_id=1)
+
+
+def test_documents_of_one_token_are_not_taken_for_a_narrow_dtype(tmp_path):
+    def stream_with(delimiter):
+        tokens = [token for label in range(100, 200) for token in (label, delimiter)]
+        source = Source("a", write_raw(tmp_path / "a", tokens), dtype="uint32")
+        return stream_of(source, eot_token_id=delimiter)
+
+    assert stream_with(2).batch(0).input_ids[0, 1] == 2
+    with pytest.warns(UserWarning, match="Either each document is one token, or it is int64"):
+        stream_with(0)
+
+
+@pytest.mark.parametrize(
     ("dtype", "bad", "vocab_size"),
     [("i1", -1, None), (">i2", -100, None), ("i4", -1, None), ("u8", 2**32, None), ("u2", 99, 99)],
 )

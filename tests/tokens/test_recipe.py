@@ -175,3 +175,8 @@ def test_a_recipe_that_contradicts_itself_is_refused_at_once(make, error, messag
 def test_phases_may_be_listed_in_any_order():
     phases = [Phase(9, skip_steps=1), Phase(3, global_batch_size=2)]
     assert recipe(phases=phases) == recipe(phases=phases[::-1])
+
+
+def test_ignoring_boundaries_that_no_token_marks_is_not_silent():
+    with pytest.warns(UserWarning, match="no effect without eot_token_id"):
+        recipe(ignore_boundary_targets=True)

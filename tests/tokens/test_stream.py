@@ -28,7 +28,9 @@ def stream(tmp_path):
 )
 def test_the_fields_of_one_window(tmp_path, options, targets, segment_ids, position_ids):
     source = Source("a", write_npy(tmp_path / "a", [1, 2, 9, 3, 4, 5]))
-    batch = stream_of(source, seq_len=5, ignore_boundary_targets=True, **options).batch(0, [0])
+    batch = stream_of(source, seq_len=5, ignore_boundary_targets=bool(options), **options).batch(
+        0, [0]
+    )
     expected = [[1, 2, 9, 3, 4], targets, segment_ids, position_ids]
     assert [getattr(batch, name)[0].tolist() for name in FIELDS] == expected
     assert [getattr(batch, name).dtype for name in FIELDS] == ["int64", "int64", "int32", "int64"]

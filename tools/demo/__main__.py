@@ -25,22 +25,23 @@ def main() -> None:
     parser.add_argument("--dtype", help="of the files that have no header, such as uint16")
     parser.add_argument("--eot-token-id", type=int, help="the token that ends a document in them")
     parser.add_argument("--recipe", help="your own recipe, whose steps are made small for a CPU")
-    parser.add_argument("--steps", type=int, default=60, help="how many to train (default: 60)")
+    parser.add_argument("--steps", type=int, help="default: 60, or 10 with over 1,024 token ids")
     args = parser.parse_args()
     if args.files and args.recipe:
         parser.error("give token files or --recipe, not both")
     if not args.files and (args.dtype or args.eot_token_id is not None):
         parser.error("--dtype and --eot-token-id describe token files: name some")
-    if args.steps <= RESUMED_STEPS:
+    if args.steps is not None and args.steps <= RESUMED_STEPS:
         parser.error(f"--steps must be above {RESUMED_STEPS}")
     with tempfile.TemporaryDirectory() as folder:
         try:
-            recipe = data.fit_to_demo(recipe_of(args, Path(folder)), args.steps)
+            recipe = data.fit_to_demo(recipe_of(args, Path(folder)), args.steps or 60)
         except (PipelineDataError, IndexError) as error:
             sys.exit(f"{type(error).__name__}: {error}")
-        if (recipe.vocab_size or 0) > LARGEST_VOCABULARY:
-            sys.exit(f"Ids up to {recipe.vocab_size:,} are too many to train on. Check the dtype.")
-        run(recipe, args.steps, Path(folder, "checkpoint"))
+        vocab_size = recipe.vocab_size or 0
+        if vocab_size > LARGEST_VOCABULARY:
+            sys.exit(f"Ids up to {vocab_size:,} are too many to train on. Check the dtype.")
+        run(recipe, args.steps or (60 if vocab_size <= 1024 else 10), Path(folder, "checkpoint"))
 
 
 def recipe_of(args: argparse.Namespace, folder: Path) -> Recipe:

@@ -39,7 +39,7 @@ def fit_to_demo(recipe: Recipe, num_steps: int) -> Recipe:
     """The same sources and weights in steps small enough for a CPU, with a known vocabulary."""
     phases = tuple(replace(phase, global_batch_size=None) for phase in recipe.phases)
     recipe = replace(recipe, seq_len=SEQ_LEN, global_batch_size=BATCH_SIZE, phases=phases)
-    stream, largest = TokenStream(recipe), recipe.eot_token_id or recipe.bos_token_id or 0
+    stream, largest = TokenStream(recipe), recipe.delimiter or 0
     for step in range(num_steps):  # also finds a bad file before any rank starts
         batch = stream.batch(step)
         assert batch.input_ids is not None and batch.targets is not None

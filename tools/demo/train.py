@@ -55,6 +55,7 @@ def train(
                 *[part.input_ids] if stage.is_first else [],
                 target=part.targets,
                 losses=part_losses,
+                return_outputs=False,
                 segment_ids=part.segment_ids,
                 position_ids=part.position_ids,
             )

@@ -1,0 +1,95 @@
+"""Opens the files of a source, and refuses sets of files that would be trained on wrongly."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import TokenFileError
+from . import paths
+from .token_file import TokenFile
+
+
+def open_token_files(
+    patterns: Iterable[str], dtype: np.dtype[Any] | None, *, ignore_loss_mask: bool = False
+) -> list[TokenFile]:
+    """All that absolute `patterns` name, in order. `dtype` is for the headerless files."""
+    files: list[TokenFile] = []
+    for pattern in patterns:
+        opened = [
+            TokenFile(path, dtype, header_wins=True, ignore_loss_mask=ignore_loss_mask)
+            for path in paths.find_token_files(pattern)
+        ]
+        refuse_mixed_formats(pattern, opened)
+        files += opened
+    files.sort(key=lambda file: paths.sort_key(os.fspath(file)))
+    if repeats := same_files(files):
+        names = dict.fromkeys(os.fspath(files[index]) for index in repeats[0])
+        raise TokenFileError(
+            f"{' alias '.join(names)} is named twice, so its windows would come twice in a pass. "
+            "Name it once; to see it more often, make it a source with a weight of its own."
+        )
+    return files
+
+
+def refuse_unused_dtype(files: Sequence[TokenFile], dtype: np.dtype[Any] | None) -> None:
+    """Where no file is headerless, a source's `dtype` can only be a claim about the headers."""
+    if dtype is not None and all(file.format != "raw" for file in files):
+        for file in files:
+            file._refuse_other_dtype(dtype)
+
+
+def refuse_mixed_formats(pattern: str, files: Sequence[TokenFile]) -> None:
+    for file in files:
+        if file.format != files[0].format:
+            raise TokenFileError(
+                f"{pattern} holds files of different formats: {files[0].path} is "
+                f"{files[0].format}, and {file.path} is {file.format}. If one has lost its index, "
+                "copy that again. Else narrow the pattern, or name each kind in a list."
+            )
+        # Any bytes pass for headerless tokens, so there only the name can betray a stray file.
+        if file.format == "raw" and _extension(file) != _extension(files[0]):
+            raise TokenFileError(
+                f"{pattern} holds headerless files of different kinds: {files[0].path} and "
+                f"{file.path}. Narrow it to the token files, with a glob such as *.bin. If both "
+                "hold tokens, name each kind in a list."
+            )
+
+
+def _extension(file: TokenFile) -> str:
+    """Empty if it holds a digit: then it numbers a shard."""
+    extension = os.path.splitext(file)[1].lower()
+    return extension if extension[1:].isalpha() else ""
+
+
+def refuse_narrow_dtype(files: Sequence[TokenFile], delimiter: int | None) -> None:
+    """Tokens read at half their width alternate with their high halves, which are nearly 0."""
+    for file in files:
+        if not file._high_halves:
+            continue
+        wider = {1: "uint16", 2: "uint32"}.get(file.dtype.itemsize, "int64")
+        sign = f"In {file.path}, read as {file.dtype.name}, every other id is 0 or close to it"
+        if file._high_halves != {delimiter}:
+            raise TokenFileError(
+                f'{sign}, so it seems to be {wider}. Pass dtype="{wider}". If those really are its '
+                "tokens, save them with numpy.save, whose header leaves no doubt."
+            )
+        if delimiter == 0:
+            warnings.warn(
+                f"{sign}. Either each document is one token, or it is {wider}.", stacklevel=1
+            )
+
+
+def same_files(files: Sequence[TokenFile]) -> list[list[int]]:
+    """The groups of indices whose entries are one file on disk, under whichever names."""
+    alike: dict[tuple[int, bytes], list[int]] = {}
+    for index, file in enumerate(files):
+        alike.setdefault((file.num_tokens, file._head_digest), []).append(index)
+    same: dict[str, list[int]] = {}
+    for indices in alike.values():
+        if len(indices) > 1:  # resolving links asks the file system once per component
+            for index in indices:
+                same.setdefault(os.path.realpath(files[index]), []).append(index)
+    return [indices for indices in same.values() if len(indices) > 1]
