@@ -19,11 +19,12 @@ typedef struct {
     int ignore_boundary_targets;
 } Row;
 
-/* How far a row is assembled, and the ids of the next position. */
+/* How far a row is assembled, the ids of the next position, and the largest token seen. */
 typedef struct {
     int64_t done;
     int32_t segment;
     int32_t position;
+    uint32_t largest;
 } Progress;
 
 #if defined(__x86_64__) && defined(__GNUC__)
@@ -75,6 +76,13 @@ AVX2_INLINE __m256i low_as_int64(__m256i eight) {
 
 AVX2_INLINE __m256i high_as_int64(__m256i eight) {
     return _mm256_cvtepi32_epi64(_mm256_extracti128_si256(eight, 1));
+}
+
+AVX2_INLINE uint32_t largest_of_eight(__m256i eight) {
+    uint32_t values[8], largest = 0;
+    store(values, eight);
+    for (int i = 0; i < 8; i++) largest = values[i] > largest ? values[i] : largest;
+    return largest;
 }
 
 AVX2_INLINE void widen_block(int64_t *to, const char *tokens, int width) {
@@ -134,7 +142,8 @@ AVX2_INLINE void number_block_with_ends(const Row *row, const __m256i *is_end, P
 AVX2_INLINE Progress assemble_blocks(const Row row, const char *window, const int width) {
     const __m256i delimiter = _mm256_set1_epi32((int32_t)row.delimiter);
     const __m256i has_delimiter = _mm256_set1_epi32(row.delimiter >= 0 ? -1 : 0);
-    Progress at = {0, 0, 0};
+    __m256i largest = _mm256_setzero_si256();
+    Progress at = {0, 0, 0, 0};
     for (; at.done + BLOCK <= row.seq_len; at.done += BLOCK) {
         const char *inputs = window + at.done * width, *marks = inputs + row.lookahead * width;
         __m256i is_end[BLOCK / 8], any_end = _mm256_setzero_si256();
@@ -142,6 +151,7 @@ AVX2_INLINE Progress assemble_blocks(const Row row, const char *window, const in
             const __m256i tokens = eight_tokens_as_int32(marks + 8 * i * width, width);
             is_end[i] = _mm256_cmpeq_epi32(tokens, delimiter);
             any_end = _mm256_or_si256(any_end, is_end[i]);
+            largest = _mm256_max_epu32(largest, tokens);
         }
         if (row.input_ids) {
             widen_block(row.input_ids + at.done, inputs, width);
@@ -155,6 +165,7 @@ AVX2_INLINE Progress assemble_blocks(const Row row, const char *window, const in
             number_block_with_ends(&row, is_end, &at);
         }
     }
+    at.largest = largest_of_eight(largest);
     return at;
 }
 
@@ -164,28 +175,12 @@ static Progress assemble_avx2(const Row *row, const void *window, int width) {
     return width == 2 ? assemble_blocks(*row, window, 2) : assemble_blocks(*row, window, 4);
 }
 
-/* Lets convert.pxi check a window's ids several times faster than baseline x86-64 can. */
-__attribute__((target("avx2")))
-static uint32_t largest_token_avx2(const void *tokens, int64_t count, int width) {
-    uint16_t narrow = 0;
-    uint32_t wide = 0;
-    if (width == 2) {
-        for (const uint16_t *at = tokens; count--; at++) narrow = *at > narrow ? *at : narrow;
-        return narrow;
-    }
-#pragma GCC unroll 4
-    for (const uint32_t *at = tokens; count--; at++) wide = *at > wide ? *at : wide;
-    return wide;
-}
-
 #else
-
-static uint32_t largest_token_avx2(const void *tokens, int64_t count, int width) { return 0; }
 
 static int set_up_avx2(void) { return 0; }
 
 static Progress assemble_avx2(const Row *row, const void *window, int width) {
-    return (Progress){0, 0, 0};
+    return (Progress){0, 0, 0, 0};
 }
 
 #endif

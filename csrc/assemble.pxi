@@ -18,10 +18,10 @@ cdef extern from "assemble.h" nogil:
         int64_t done
         int32_t segment
         int32_t position
+        uint32_t largest
 
     bint set_up_avx2()
     Progress assemble_avx2(const Row* row, const void* window, int width)
-    uint32_t largest_token_avx2(const void* tokens, int64_t count, int width)
 
 ctypedef fused token_t:
     uint16_t
@@ -62,17 +62,20 @@ cdef inline int64_t find_delimiter(
     return start
 
 
-cdef void assemble_portably(Row row, const token_t* window, Progress at) noexcept nogil:
+cdef uint32_t assemble_portably(Row row, const token_t* window, Progress at) noexcept nogil:
     """Assemble the rest of a row, segment by segment. `at.done` is a multiple of 8."""
     cdef int64_t i, end, stop, start = at.done
     cdef int64_t segment_start = start - at.position
+    cdef token_t largest = window[0]  # which a scan with lookahead has passed over
+    for i in range(start, row.seq_len + 1):
+        largest = max(largest, window[i])
     if row.input_ids:
         for i in range(start, row.seq_len):
             row.input_ids[i] = window[i]
     if row.targets:
         for i in range(start, row.seq_len):
             row.targets[i] = window[i + 1]
-    if row.segment_ends:
+    if row.segment_ends and start < row.seq_len:
         memset(row.segment_ends + start // 8, 0, (row.seq_len - start + 7) // 8)
     while start < row.seq_len:
         end = find_delimiter(window + row.lookahead, start, row.seq_len, row.delimiter)
@@ -90,11 +93,12 @@ cdef void assemble_portably(Row row, const token_t* window, Progress at) noexcep
                 row.segment_ends[end // 8] |= 1 << (end % 8)
         at.segment += 1
         start = segment_start = stop
+    return max(at.largest, largest)
 
 
-cdef void assemble_row(Row row, Py_ssize_t index, const void* window, int width) noexcept nogil:
-    """Fill row `index` of the arrays whose first row is `row`."""
-    cdef Progress at = Progress(0, 0, 0)
+cdef uint32_t assemble_row(Row row, Py_ssize_t index, const void* window, int width) noexcept nogil:
+    """Fill row `index` of the arrays whose first row is `row`. Returns the window's largest id."""
+    cdef Progress at = Progress(0, 0, 0, 0)
     if row.input_ids:
         row.input_ids += index * row.seq_len
     if row.targets:
@@ -108,9 +112,8 @@ cdef void assemble_row(Row row, Py_ssize_t index, const void* window, int width)
     if uses_avx2:
         at = assemble_avx2(&row, window, width)
     if width == 2:
-        assemble_portably(row, <const uint16_t*>window, at)
-    else:
-        assemble_portably(row, <const uint32_t*>window, at)
+        return assemble_portably(row, <const uint16_t*>window, at)
+    return assemble_portably(row, <const uint32_t*>window, at)
 
 
 cdef int width_of(const uint8_t[:, ::1] windows, int64_t seq_len) except -1:

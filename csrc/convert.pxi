@@ -20,8 +20,6 @@ cdef void swap_bytes(uint8_t* data, int64_t count, int item_bytes) noexcept nogi
 cdef inline bint any_reaches(const item_t* items, int64_t count, item_t limit) noexcept nogil:
     cdef item_t found = 0
     cdef int64_t i
-    if uses_avx2 and sizeof(item_t) in (2, 4):
-        return largest_token_avx2(items, count, sizeof(item_t)) >= limit
     for i in range(count):
         found |= -<item_t>(items[i] >= limit)
     return found != 0

@@ -63,17 +63,12 @@ cdef void hint_rows_ahead(Share* share) noexcept nogil:
             release(file, descriptor)
 
 
-cdef int read_window(Share* share, void* window, void* scratch) noexcept nogil:
-    cdef int64_t offset
+cdef int read_items(Share* share, File* file, int64_t offset, void* items) noexcept nogil:
     cdef int descriptor
-    cdef File* file = place_of(share, share.row, &offset)
-    if not file:
-        return BAD_PLACE
     cdef int outcome = acquire(file, &descriptor)
     if outcome != OK:
         return outcome
     cdef int64_t num_bytes = share.window_tokens * file.item_bytes
-    cdef void* items = window if file.item_bytes == share.width else scratch
     # A hint costs a system call even for cached data, so hints start at the first miss.
     if share.row < share.hinted_stop:
         outcome = read_fully(descriptor, items, num_bytes, offset)
@@ -85,10 +80,33 @@ cdef int read_window(Share* share, void* window, void* scratch) noexcept nogil:
         hint_rows_ahead(share)
         outcome = read_fully(descriptor, items, num_bytes, offset)
     release(file, descriptor)
+    return outcome
+
+
+cdef inline uint32_t assemble_if_wanted(const Share* share, const void* window) noexcept nogil:
+    if not share.first_row:
+        return 0
+    return assemble_row(share.first_row[0], share.row, window, share.width)
+
+
+cdef int read_row(Share* share, void* window, void* scratch) noexcept nogil:
+    cdef int64_t offset
+    cdef File* file = place_of(share, share.row, &offset)
+    if not file:
+        return BAD_PLACE
+    cdef void* items = window if file.item_bytes == share.width else scratch
+    cdef int outcome = read_items(share, file, offset, items)
     if outcome != OK:
         return outcome
+    # Assembly finds the largest id on its way, so most windows need no pass of their own.
+    if share.first_row and items == window and not file.is_swapped:
+        if assemble_if_wanted(share, window) < file.id_limit:
+            return OK
     share.bad_index = convert(file, items, share.window_tokens, window, share.width)
-    return OK if share.bad_index < 0 else BAD_ID
+    if share.bad_index >= 0:
+        return BAD_ID
+    assemble_if_wanted(share, window)
+    return OK
 
 
 cdef void* read_share(void* argument) noexcept nogil:
@@ -107,12 +125,11 @@ cdef void* read_share(void* argument) noexcept nogil:
             window = share.windows + share.row * window_bytes
         if share.file_of_row[share.row] == -1:
             memset(window, 0, window_bytes)
+            assemble_if_wanted(share, window)
         else:
-            share.outcome = read_window(share, window, scratch)
+            share.outcome = read_row(share, window, scratch)
             if share.outcome != OK:
                 break
-        if share.first_row:
-            assemble_row(share.first_row[0], share.row, window, share.width)
         share.row += 1
     free(scratch)
     return NULL

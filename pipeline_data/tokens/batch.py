@@ -95,10 +95,14 @@ class RowRule(NamedTuple):
         self, batch: Batch, num_rows: int, segment_ends: NDArray[np.uint8] | None = None
     ) -> "kernels.Assembly":
         """What the kernels fill `batch` through."""
+        seq_len, delimiter, delimiter_opens, ignore_boundary_targets = self
         try:
             return kernels.Assembly(
                 num_rows,
-                *self,
+                seq_len,
+                delimiter,
+                delimiter_opens,
+                ignore_boundary_targets,
                 batch.input_ids,
                 batch.targets,
                 batch.segment_ids,
@@ -107,7 +111,7 @@ class RowRule(NamedTuple):
             )
         except (TypeError, ValueError) as error:
             raise ValueError(
-                f"out must be an earlier Batch of {num_rows} rows of {self.seq_len} tokens: {error}"
+                f"out must be an earlier Batch of {num_rows} rows of {seq_len} tokens: {error}"
             ) from None
 
 

@@ -80,6 +80,22 @@ def test_the_first_bad_id_is_reported_with_its_place(path, instruction_set, dtyp
                 assert failure == (1, "id", 130 - offset)
 
 
+@pytest.mark.parametrize("delimiter_opens", [False, True])
+@pytest.mark.parametrize("seq_len", [5, 64, 70])
+@pytest.mark.parametrize(("dtype", "bad"), [("u2", 100), ("i2", -1), ("u4", 100), ("i4", -1)])
+def test_assembly_finds_a_bad_id_at_every_place_of_its_window_and_no_other(
+    path, instruction_set, dtype, bad, seq_len, delimiter_opens
+):
+    tokens = np.full(200, 99, dtype)
+    tokens[100] = bad
+    table = kernels.FileTable((write_entry(path, tokens, id_limit=100),), seq_len, tokens.itemsize)
+    for outputs in (outputs_for(1, seq_len).values(), [None] * 5):
+        assembly = kernels.Assembly(1, seq_len, 0, delimiter_opens, False, *outputs)
+        for place in range(-1, seq_len + 2):
+            failure = table.read(int64([0]), int64([100 - place]), None, assembly, 1, False)
+            assert failure == ((0, "id", place) if 0 <= place <= seq_len else None)
+
+
 @pytest.mark.parametrize("num_threads", [1, 2, 5, 300, 2**31 - 1])
 def test_any_number_of_threads_reads_every_row(table, num_threads):
     offsets = np.arange(301) * 3
