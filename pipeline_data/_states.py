@@ -1,4 +1,4 @@
-"""Checks of the states that samplers and adapters store."""
+"""Checks of the states that users store."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,11 +14,8 @@ def check(owner: object, state: Any, own: State, *, same: tuple[str, ...], cure:
     name = type(owner).__name__
     if not isinstance(state, Mapping):
         raise TypeError(f"A state of {name} must be a dict, not {state!r}.")
-    if "version" in state and count(state, "version") > own["version"]:
-        raise StateError(
-            f"This state has version {state['version']}, but {name} reads versions up to "
-            f"{own['version']}. Update pipeline_data."
-        )
+    if "version" in state:
+        refuse_newer(count(state, "version"), own["version"])
     if missing := [key for key in own if key not in state]:
         raise StateError(
             f"This is no state of {name}: it lacks {', '.join(missing)}. Load a state into the "
@@ -31,6 +28,14 @@ def check(owner: object, state: Any, own: State, *, same: tuple[str, ...], cure:
     ]
     if differences:
         raise StateError(f"This state is of another {name}: {'; '.join(differences)}. {cure}")
+
+
+def refuse_newer(version: int, own_version: int) -> None:
+    if version > own_version:
+        raise StateError(
+            f"This state has format version {version}, but this pipeline_data reads versions up to "
+            f"{own_version}. Update pipeline_data."
+        )
 
 
 def count(state: Mapping[str, Any], key: str) -> int:

@@ -1,14 +1,12 @@
 """A source adapter as a torch dataset."""
 
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .. import _checks, _states
+from .. import _checks, _states, _world
 from .._states import State
 from .base import STATE_KEY, BaseSourceAdapter, Sample, SourceContext, check_adapter, state_after
 
@@ -32,7 +30,7 @@ class SourceDataset(IterableDataset[Sample]):
     ) -> None:
         self.adapter = check_adapter("adapter", adapter)
         if rank is None and world_size is None:
-            rank, world_size = _default_rank_and_size()
+            rank, world_size = _world.rank(", or give rank and world_size"), _world.size()
         elif rank is None or world_size is None:
             raise ValueError(
                 f"Give both rank and world_size or neither, not {rank} and {world_size}."
@@ -118,15 +116,3 @@ class SourceDataset(IterableDataset[Sample]):
 def _worker_and_count() -> tuple[int, int]:
     worker = get_worker_info()
     return (worker.id, worker.num_workers) if worker else (0, 0)
-
-
-def _default_rank_and_size() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
-        raise ValueError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group yet, so "
-            "every rank would read everything. Call init_process_group first, or give rank and "
-            "world_size."
-        )
-    return 0, 1

@@ -1,14 +1,13 @@
 """Where this rank stands in the parallel layout."""
 
 import math
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import torch.distributed as dist
 
-from .. import _checks
+from .. import _checks, _world
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -93,33 +92,23 @@ class Topology:
     @classmethod
     def data_parallel(cls, group: dist.ProcessGroup | None = None) -> Self:
         """Every rank of `group`, by default of the world, trains on rows of its own."""
-        if group is None and not dist.is_initialized():
-            if world_size() > 1:
-                raise ValueError(
-                    f"WORLD_SIZE is {world_size()}, but there is no process group yet. "
-                    "Call torch.distributed.init_process_group first."
-                )
-            return cls()
+        if group is None and not _world.has_group():
+            return cls(dp_rank=_world.rank(), dp_size=_world.size())
         group = dist.group.WORLD if group is None else group
         rank, size = _place_in("group", group)
         return cls(dp_rank=rank, dp_size=size, dp_group=group)
 
 
 def checked_topology(topology: Topology | None) -> Topology:
-    if topology is None and world_size() > 1:
+    if topology is None and _world.size() > 1:
         raise ValueError(
-            f"In a world of {world_size()} ranks the loader needs a topology: a guess would give "
+            f"In a world of {_world.size()} ranks the loader needs a topology: a guess would give "
             "ranks the wrong data. Pass Topology.from_mesh(mesh) or Topology.data_parallel(), "
             "or Topology() for this rank to get whole batches."
         )
     if not isinstance(topology, Topology | None):
         raise TypeError(f"topology must be a Topology, not {topology!r}. See Topology.from_mesh.")
     return topology or Topology()
-
-
-def world_size() -> int:
-    """Also before there is a process group, if a launcher has announced one."""
-    return dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE") or 1)
 
 
 def _refuse_part_of_a_mesh(mesh: "DeviceMesh", same_data: tuple[str, ...]) -> None:

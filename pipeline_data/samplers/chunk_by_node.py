@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 
 import numpy as np
-import torch.distributed as dist
 
-from .. import _checks
+from .. import _checks, _world
 from ..order.permutation import Key, Permutation, as_array
 from .runs import Runs
 from .seekable import EpochOrder, Indices, SeekableSampler, size_of
@@ -93,9 +92,9 @@ class DistributedSamplerChunkByNode(SeekableSampler):
         super().__init__(self.num_samples, settings)
 
     def _size_and_rank(self, num_replicas: int | None, rank: int | None) -> tuple[int, int]:
-        if dist.is_available() and dist.is_initialized():
-            num_replicas = dist.get_world_size() if num_replicas is None else num_replicas
-            rank = dist.get_rank() if rank is None else rank
+        if _world.has_group():
+            num_replicas = _world.size() if num_replicas is None else num_replicas
+            rank = _world.rank() if rank is None else rank
         size = self.node_number * self.process_num_per_node
         if num_replicas is not None and _checks.integer("num_replicas", num_replicas) != size:
             raise ValueError(

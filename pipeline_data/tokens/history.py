@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from .. import _checks
+from .. import _checks, _states
 from ..errors import StateError
 from ..order.timeline import Timeline
 from .corpus import Span
@@ -144,17 +144,14 @@ def _step_and_history(state: Mapping[str, Any]) -> tuple[int, str]:
             "Pass what the loader's state_dict() returned."
         )
     try:
-        version = _checks.integer("version", state["version"], 1)
-        if version <= STATE_VERSION:
-            return _checks.integer("step", state["step"]), state["history"]
+        _states.refuse_newer(_checks.integer("version", state["version"], 1), STATE_VERSION)
+        return _checks.integer("step", state["step"]), state["history"]
+    except StateError:
+        raise
     except (KeyError, TypeError, ValueError) as error:
         raise StateError(
             f"This state is damaged ({error!r}). Load an earlier checkpoint."
         ) from None
-    raise StateError(
-        f"This state has format version {version}, but this pipeline_data reads versions up to "
-        f"{STATE_VERSION}. Update pipeline_data."
-    )
 
 
 def _digest(span: Span) -> str:
