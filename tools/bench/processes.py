@@ -26,6 +26,14 @@ def in_a_process(job: Callable[[], Value], **environment: str) -> Value:
     return in_processes([job], **environment)[0]
 
 
+def in_a_fork(job: Callable[[], Value]) -> Value:
+    """Spares the seconds of importing torch again, but its code counts as memory that grows."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(job).result()
+
+
 def costs(title: str, jobs: Mapping[str, Callable[[], Cost]], turns: int) -> tuple[Case, Case]:
     """The cases of time and of memory."""
     return cost_cases(title, in_turns(jobs, turns, lambda job, _: in_a_process(job)))

@@ -5,12 +5,13 @@ import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .corpus import Corpus, write_corpus
+from .processes import Value, in_a_fork, in_a_process
 
 
 @dataclass
@@ -31,6 +32,10 @@ class Setting:
     def turn_steps(self) -> int:
         """In a full run, more bytes than a processor's cache keeps for the next contender."""
         return self.size(32, 8)
+
+    def apart(self, job: Callable[[], Value]) -> Value:
+        """The result of a job that needs torch, from a process of its own."""
+        return in_a_fork(job) if self.quick else in_a_process(job)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:

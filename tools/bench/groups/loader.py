@@ -36,7 +36,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield case
 
         num_steps = setting.size(100_000, 5_000)
-        early, late = in_a_process(partial(_peak_sizes, corpus, num_steps))
+        early, late = setting.apart(partial(_peak_sizes, corpus, num_steps))
         sizes = {f"after {num_steps // 10:,} steps": [early], f"after {num_steps:,} steps": [late]}
         first, last = sizes
         case = Case("PipelineLoader, peak resident size", "MB", sizes)

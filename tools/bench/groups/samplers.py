@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 from pipeline_data import DistributedSamplerChunkByNode, StatelessResumableDistributedSampler
 
 from ..checks import require
-from ..processes import cost_cases, in_a_process
+from ..processes import cost_cases
 from ..results import Case
 from ..setting import Setting
 from ..timing import Cost, cost_of, in_turns
@@ -32,7 +32,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     }
     items = range(setting.size(10_000_000, 1_000_000))
     turns = in_turns(
-        makers, setting.size(3, 1), lambda make, _: in_a_process(partial(_measure, make, items))
+        makers, setting.size(3, 1), lambda make, _: setting.apart(partial(_measure, make, items))
     )
     title = f"Samplers, {len(items):,} items"
     first = Case(f"{title}, first index", "ms", {n: [t[0] for t in turns[n]] for n in turns})

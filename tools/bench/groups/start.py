@@ -85,7 +85,7 @@ def _growth(
     setting: Setting, title: str, jobs: dict[str, Callable[[], Cost]], at_most: float
 ) -> Iterator[Case]:
     smallest, *others = jobs
-    for case in costs(f"First batch, {title}", jobs, setting.size(5, 1)):
+    for case in costs(f"First batch, {title}", jobs, setting.size(11, 1)):
         for other in others:
             case.compare(other, smallest, "times", at_most=at_most)
         yield case

@@ -1,6 +1,6 @@
 """`TokenStream.batch` from the page cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -81,7 +81,7 @@ def _beside_limit(
 
 
 class _InThreads(Contender):
-    """Each part has a thread, and takes its share of the steps."""
+    """Each part has a thread, which takes the next step whenever it is free."""
 
     def __init__(self, parts: Sequence[Contender], pool: ThreadPoolExecutor) -> None:
         super().__init__(parts[0].work)
@@ -89,15 +89,18 @@ class _InThreads(Contender):
         self._parts, self._pool = parts, pool
 
     def calls(self, steps: range) -> Iterator[Any]:
-        shares = self._each(lambda part, share: part.calls(share), steps)
-        return (list(self._pool.map(list, shares)) for _ in range(1))
+        ready = [{s: part.calls(range(s, s + 1)) for s in steps} for part in self._parts]
+        untaken = iter(steps)
+
+        def take_steps(calls_of: dict[int, Iterator[Any]]) -> None:
+            for step in untaken:
+                list(calls_of[step])
+
+        return (list(self._pool.map(take_steps, ready)) for _ in range(1))
 
     def check(self, steps: range) -> None:
-        self._each(lambda part, share: part.check(share), steps)
-
-    def _each(self, function: Callable[[Contender, range], Any], steps: range) -> list[Any]:
         shares = [steps[first :: len(self._parts)] for first in range(len(self._parts))]
-        return list(self._pool.map(function, self._parts, shares))
+        list(self._pool.map(lambda part, share: part.check(share), self._parts, shares))
 
 
 def _two_threads(setting: Setting, corpus: Corpus) -> Case:
@@ -109,4 +112,5 @@ def _two_threads(setting: Setting, corpus: Corpus) -> Case:
         contenders = [limits[0], _InThreads(limits, pool), ours[0], _InThreads(ours, pool)]
         rates = race(contenders, setting.turns, 4 * setting.turn_steps)
     case = Case("Warm, two threads on one stream, 128 rows a call", RATE, rates)
-    return case.compare(f"{STREAM}, 2 threads", STREAM, "times", at_least=1.6)
+    case.compare(f"{STREAM}, 2 threads", STREAM, "times", at_least=1.6)
+    return case.compare(f"{LIMIT}, 2 threads", LIMIT, "times")
