@@ -1,7 +1,8 @@
 """The kernels of pipeline_data.
 
 They form one extension, because a cimport across extensions breaks when the package is vendored.
-Every `def` checks its arguments and then runs `noexcept nogil` loops. The caller owns the outputs.
+Every `def` checks its arguments and then runs `noexcept nogil` loops. The caller owns all outputs
+that are larger than a few numbers a row.
 """
 
 cimport cython

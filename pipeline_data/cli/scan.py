@@ -45,8 +45,6 @@ def scan(
         return Problem(kind, str(file.path), f"{file.path} {message}")
 
     if not blocks:
-        if file.format == "raw":  # else a header vouches for it: datatrove writes such files
-            yield problem("empty", "has no tokens. Copy it again, or leave it out.")
         return
     limit = expected.vocab_size or ID_LIMIT
     runs = _Runs(expected.max_run)

@@ -15,7 +15,7 @@ import numpy as np
 LFS_POINTER = b"version https://git-lfs"
 LARGEST_LIKELY_ID = 2**24
 
-_DECOMPRESS = "Decompress it first."
+_DECOMPRESS = "Decompress it first or, if it holds text, give it to `tokenize`."
 _TOKENIZE = "Make token files from it with `python -m pipeline_data tokenize`."
 _EXPORT = "Save its tokens as one flat array, with `numpy.save`."
 _SIGNATURES = [

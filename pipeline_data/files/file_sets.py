@@ -67,9 +67,14 @@ def _extension(file: TokenFile) -> str:
 def refuse_narrow_dtype(files: Sequence[TokenFile], delimiter: int | None) -> None:
     """Tokens read at half their width alternate with their high halves, which are nearly 0."""
     for file in files:
+        wider = {1: "uint16", 2: "uint32"}.get(file.dtype.itemsize, "int64")
+        if file.format == "raw" and (delimiter or 0) >= 256**file.dtype.itemsize:
+            raise TokenFileError(
+                f"{file.path} is read as {file.dtype.name}, which cannot hold the delimiter "
+                f'{delimiter:,}. Pass dtype="{wider}", or the delimiter of its own tokenizer.'
+            )
         if not file._high_halves:
             continue
-        wider = {1: "uint16", 2: "uint32"}.get(file.dtype.itemsize, "int64")
         sign = f"In {file.path}, read as {file.dtype.name}, every other id is 0 or close to it"
         if file._high_halves != {delimiter}:
             raise TokenFileError(
@@ -87,9 +92,10 @@ def same_files(files: Sequence[TokenFile]) -> list[list[int]]:
     alike: dict[tuple[int, bytes], list[int]] = {}
     for index, file in enumerate(files):
         alike.setdefault((file.num_tokens, file._head_digest), []).append(index)
-    same: dict[str, list[int]] = {}
+    same: dict[tuple[int, int], list[int]] = {}
     for indices in alike.values():
-        if len(indices) > 1:  # resolving links asks the file system once per component
+        if len(indices) > 1:  # the others are spared a request to the file system
             for index in indices:
-                same.setdefault(os.path.realpath(files[index]), []).append(index)
+                status = os.stat(files[index])
+                same.setdefault((status.st_dev, status.st_ino), []).append(index)
     return [indices for indices in same.values() if len(indices) > 1]

@@ -187,9 +187,9 @@ def _raw(
     may_be_text = dtype is not None and dtype.itemsize == 1
     if verdict := content.foreign_content(file, head, may_be_text=may_be_text):
         raise TokenFileError(f"{path} {verdict}")
+    if size_bytes == 0:
+        raise TokenFileError(f"{path} is empty. Copy it again, or leave it out.")
     if dtype is None:
-        if size_bytes == 0:
-            raise TokenFileError(f"{path} is empty. Copy it again, or leave it out.")
         lost_index = " If Megatron wrote it, put its .idx beside it." * path.endswith(".bin")
         raise TokenFileError(
             f"{path} has no header, so it needs a dtype. Its first bytes suggest "

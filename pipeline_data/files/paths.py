@@ -58,7 +58,7 @@ def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _r
 
     `report` gets the faults after which the search can go on.
     """
-    if os.path.isdir(pattern):
+    if os.path.isdir(pattern) and not _is_megatrons_cache(pattern):
         if os.path.lexists(pattern + ".idx"):
             raise TokenFileError(
                 f"{pattern} is both a folder and a Megatron prefix. "
@@ -69,6 +69,8 @@ def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _r
         return [named]
     else:
         root, matches = expand_glob(pattern)
+        prefixed = expand_glob(pattern + ".bin")[1]
+        matches += [p for p in prefixed if not matches or os.path.lexists(p[:-4] + ".idx")]
     candidates = {path for match in matches for path in files_under(match)}
     for error in _lone_indexes(candidates):
         report(error)
@@ -107,7 +109,6 @@ def expand_glob(pattern: str) -> tuple[str, list[str]]:
         root = os.path.dirname(root)
     rest = pattern.removeprefix(root).lstrip(os.sep)
     matches = glob.glob(rest, root_dir=root, recursive=True)
-    matches = matches or glob.glob(rest + ".bin", root_dir=root, recursive=True)  # of prefixes
     return root, [os.path.join(root, match) for match in matches]
 
 
@@ -124,6 +125,11 @@ def files_under(path: str, ancestors: frozenset[str] = frozenset()) -> Iterator[
         for name in names:
             if not name.startswith("."):
                 yield from files_under(os.path.join(path, name), ancestors)
+
+
+def _is_megatrons_cache(folder: str) -> bool:
+    """By default Megatron keeps its indexes in a folder that is named like the prefix."""
+    return os.path.lexists(folder + ".idx") and not any(map(_may_hold_tokens, files_under(folder)))
 
 
 def _may_hold_tokens(path: str) -> bool:
@@ -148,14 +154,15 @@ def _lone_indexes(candidates: set[str]) -> Iterator[TokenFileError]:
 
 
 def _mixed_splits(pattern: str, names: list[str]) -> Iterator[TokenFileError]:
-    words_of = {name: set(re.findall(r"[a-z]+", _words_apart(name).lower())) for name in names}
-    telling = _HELD_OUT_WORDS - set.intersection(*words_of.values())
-    held_out = [name for name, words in words_of.items() if words & telling]
-    training = [
-        name
+    words_of = {name: re.findall(r"[a-z]+", _words_apart(name).lower()) for name in names}
+    # What all names share, as in train_test_split/, tells nothing.
+    shared = {word: min(w.count(word) for w in words_of.values()) for word in _HELD_OUT_WORDS}
+    is_held_out = {
+        name: any(words.count(word) > count for word, count in shared.items())
         for name, words in words_of.items()
-        if words & {"train", "training"} and not words & telling
-    ]
+    }
+    held_out = [name for name in names if is_held_out[name]]
+    training = [n for n in names if not is_held_out[n] and {"train", "training"} & {*words_of[n]}]
     if held_out and training:
         yield TokenFileError(
             f"{pattern} holds training data ({training[0].lstrip(os.sep)}) beside held-out data "

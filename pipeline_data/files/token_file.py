@@ -51,7 +51,7 @@ class TokenFile:
         if name.endswith(".ds") and not ignore_loss_mask and os.path.exists(name + ".loss"):
             raise TokenFileError(
                 f"{name} comes with a loss mask, {name}.loss, which would not be applied. "
-                "To train on every token all the same, set ignore_loss_mask."
+                "To train on every token all the same, set ignore_loss_mask or move the mask away."
             )
 
     @property

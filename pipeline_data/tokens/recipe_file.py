@@ -27,6 +27,8 @@ def read_toml(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             data = file.read(2**26)  # a token file given by mistake is not read whole
+    except IsADirectoryError:
+        raise RecipeError("It is a folder. Name the recipe's file, such as recipe.toml.") from None
     except OSError as error:
         raise RecipeError(f"It cannot be read: {error.strerror}. Check the path.") from None
     text = re.sub(r"\r\n?", "\n", _decode(data))

@@ -108,7 +108,7 @@ def test_a_sound_corpus_passes_and_what_was_not_checked_is_said(cli):
     assert "Not checked" not in cli.ok("check", "r.toml")
     assert "Not checked in 2 files: the delimiter" in cli.ok("check", "a")
     assert faults(cli, "a", "--delimiter", 50001) == [("delimiter", "0.ds")]
-    assert faults(cli, write_raw("b.bin", []), "--dtype", "uint16") == [("empty", "b.bin")]
+    assert faults(cli, write_raw("b.bin", []), "--dtype", "uint16") == [("format", "b.bin")]
 
 
 def test_what_tokenize_wrote_is_checked_against_its_own_vocabulary(cli):

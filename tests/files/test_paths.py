@@ -89,6 +89,13 @@ def test_a_file_named_twice_is_an_error(tmp_path, patterns):
         found(tmp_path / "corpus", *patterns)
 
 
+def test_a_hard_link_is_the_same_file(tmp_path):
+    write(tmp_path, "a")
+    (tmp_path / "b").hardlink_to(tmp_path / "a")
+    with pytest.raises(TokenFileError, match="a alias .*b is named twice"):
+        found(tmp_path, ".")
+
+
 def test_copies_are_different_files(tmp_path):
     write_npy(tmp_path / "a", np.arange(20))
     write_npy(tmp_path / "b", np.arange(20))
@@ -117,6 +124,7 @@ def test_a_dtype_contradicts_a_header_only_where_no_file_is_headerless(tmp_path)
         ("train/0", "Validation/0"),
         ("train_data_0", "train_data_test"),
         ("webTrain", "webVal"),
+        ("train_test_split/train", "train_test_split/test"),
     ],
 )
 def test_a_search_may_not_mix_training_and_held_out_names(tmp_path, names):
@@ -148,6 +156,22 @@ def test_a_name_that_is_both_a_folder_and_a_prefix_is_an_error(tmp_path):
     with pytest.raises(TokenFileError, match="both a folder and a Megatron prefix"):
         found(tmp_path, "web")
     assert found(tmp_path, "web/*") == ["web/a"]
+
+
+def test_a_prefix_that_megatron_has_trained_on_is_still_a_prefix(tmp_path):
+    write_megatron(tmp_path / "a_text", np.arange(20))
+    write_megatron(tmp_path / "b_text", np.arange(21))
+    write(tmp_path, "a_text/cache/GPTDataset_indices/9f-GPTDataset-train-sample_index.npy")
+    (tmp_path / "a_text/cache/GPTDataset_indices/9f-GPTDataset-train-description.txt").touch()
+    assert found(tmp_path, "a_text") == ["a_text.bin"]
+    assert found(tmp_path, "*_text") == found(tmp_path, ".") == ["a_text.bin", "b_text.bin"]
+
+
+def test_an_empty_headerless_shard_is_not_passed_over(tmp_path):
+    write_raw(tmp_path / "0.bin", np.arange(20))
+    (tmp_path / "1.bin").touch()
+    with pytest.raises(TokenFileError, match=r"1\.bin is empty"):
+        found(tmp_path, ".", dtype="uint32")
 
 
 @pytest.mark.parametrize("stray", ["stats.pkl", "0.offsets", "1.bin.part", "0.bin.lock", "DONE"])

@@ -111,6 +111,13 @@ def test_a_dtype_that_is_too_narrow_is_refused_at_once(tmp_path, real, declared,
         stream_of(Source("a", path, dtype=declared), eot_token_id=1)
 
 
+def test_a_dtype_that_cannot_hold_the_delimiter_is_refused(tmp_path):
+    source = Source("a", write_raw(tmp_path / "a", [70_000] * 99, "uint32"), dtype="uint16")
+    with pytest.raises(TokenFileError, match='cannot hold the delimiter 65,536.* dtype="uint32"'):
+        stream_of(source, eot_token_id=2**16)
+    assert stream_of(source, eot_token_id=2**16 - 1).num_windows["a"] > 0
+
+
 def test_documents_of_one_token_are_not_taken_for_a_narrow_dtype(tmp_path):
     def stream_with(delimiter):
         tokens = [token for label in range(100, 200) for token in (label, delimiter)]
