@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .errors import PipelineDataError as PipelineDataError
     from .errors import RecipeError as RecipeError
     from .errors import StateError as StateError
+    from .errors import TextFileError as TextFileError
     from .errors import TokenFileError as TokenFileError
     from .files.token_file import TokenFile as TokenFile
     from .order.permutation import Permutation as Permutation
@@ -56,6 +57,7 @@ _MODULE_OF = {
     "PipelineDataError": "errors",
     "RecipeError": "errors",
     "StateError": "errors",
+    "TextFileError": "errors",
     "TokenFileError": "errors",
     "TokenFile": "files.token_file",
     "Permutation": "order.permutation",

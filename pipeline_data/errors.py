@@ -9,6 +9,10 @@ class TokenFileError(PipelineDataError, ValueError):
     """A token file is missing, foreign, damaged or changed."""
 
 
+class TextFileError(PipelineDataError, ValueError):
+    """A file of text or JSON Lines is missing, foreign, damaged or changed."""
+
+
 class RecipeError(PipelineDataError, ValueError):
     """A recipe contradicts itself, its files or the parallel layout."""
 

@@ -47,6 +47,10 @@ class SourceDataset(IterableDataset[Sample]):
         vars(self).update(attributes)
         self._epoch.share_memory_()  # a copy's is not shared yet
 
+    @property
+    def epoch(self) -> int:
+        return self._given_epoch() or 0
+
     def set_epoch(self, epoch: int) -> None:
         epoch = _checks.integer("epoch", epoch, 0, _checks.INT64_MAX)
         self._epoch.fill_(epoch)
@@ -96,7 +100,7 @@ class SourceDataset(IterableDataset[Sample]):
             "worker_id": worker_id,
             "num_workers": max(1, num_workers),
             "seed": self.seed,
-            "epoch": self._given_epoch() or 0,
+            "epoch": self.epoch,
             "adapter": self.adapter.initial_state(),
         }
 

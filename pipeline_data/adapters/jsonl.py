@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .. import _checks
 from .._states import State
+from ..errors import TextFileError
 from ..order.permutation import Permutation
 from .base import STATE_KEY, CheckedAdapter, Sample, ShardableSourceAdapter, SourceContext
-from .text import MAX_LINE_BYTES, Path, TextFileError, line_error, read_lines
+from .text import MAX_LINE_BYTES, Path, line_error, read_lines
 
 _decode = json.JSONDecoder().raw_decode
 _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
@@ -47,7 +48,8 @@ class JsonlSourceAdapter(CheckedAdapter, ShardableSourceAdapter):
         self.shuffle = _checks.flag("shuffle", shuffle)
         self.max_line_bytes = _checks.integer("max_line_bytes", max_line_bytes, 1, 2**62)
         self.paths = find_files(paths)
-        listing = [(os.path.basename(path), os.path.getsize(path)) for path in self.paths]
+        self._sizes = {path: os.path.getsize(path) for path in self.paths}
+        listing = [(os.path.basename(path), size) for path, size in self._sizes.items()]
         self._files_digest = hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
 
     def initial_state(self) -> State:
@@ -81,6 +83,7 @@ class JsonlSourceAdapter(CheckedAdapter, ShardableSourceAdapter):
             files = [files[i] for i in Permutation(len(files), key)]
         for file in files[state["files_done"] :]:
             path, records = self.paths[file], state["records"]
+            self._refuse_changed(path)
             for number, offset, text in read_lines(
                 path,
                 max_line_bytes=self.max_line_bytes,
@@ -95,7 +98,16 @@ class JsonlSourceAdapter(CheckedAdapter, ShardableSourceAdapter):
                     sample = _parse(path, number, text)
                     sample[STATE_KEY] = dict(state, offset=offset, line=number, records=records)
                     yield sample
+            self._refuse_changed(path)
             state = dict(state, files_done=state["files_done"] + 1, offset=0, line=0, records=0)
+
+    def _refuse_changed(self, path: str) -> None:
+        """A file that is cut at the end of a line would read as a sound one."""
+        if os.path.exists(path) and (size := os.path.getsize(path)) != self._sizes[path]:
+            raise TextFileError(
+                f"{path} had {self._sizes[path]:,} bytes when the adapter was made, and now has "
+                f"{size:,}. Restore it, or make the adapter after the file is complete."
+            )
 
 
 def find_files(paths: Path | Iterable[Path]) -> list[str]:

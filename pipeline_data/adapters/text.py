@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from ..errors import PipelineDataError
+from ..errors import TextFileError
 
 Path = str | os.PathLike[str]
 Reader: TypeAlias = "io.BufferedReader[Any]"
@@ -37,10 +37,6 @@ _MARKS = {  # UTF-32's comes first because it begins with UTF-16's
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-
-
-class TextFileError(PipelineDataError, ValueError):
-    """A file of text or JSON Lines is missing, foreign or damaged."""
 
 
 class _ArchiveError(TextFileError):

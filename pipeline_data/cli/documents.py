@@ -12,7 +12,8 @@ from typing import Any
 
 from .. import _checks
 from ..adapters.jsonl import find_files, read_records
-from ..adapters.text import TextFileError, line_error, read_lines
+from ..adapters.text import line_error, read_lines
+from ..errors import TextFileError
 from ..files import paths
 from .console import counted, import_extra, note
 

@@ -10,7 +10,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_data import JsonlSourceAdapter, StateError
+from pipeline_data import JsonlSourceAdapter, StateError, TextFileError
 from pipeline_data.adapters.jsonl import read_records
 
 from .sources import ALONE, assert_resumes_anywhere, contexts, ids, write_files
@@ -189,3 +189,15 @@ def test_the_adapters_do_not_import_torch():
         "sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("records_before", [0, 1])
+def test_a_file_cut_at_the_end_of_a_line_under_an_adapter_is_an_error(tmp_path, records_before):
+    path = tmp_path / "a.jsonl"
+    path.write_text("{}\n" * 100)
+    samples = JsonlSourceAdapter(path).iter_samples(ALONE)
+    for _ in range(records_before):
+        next(samples)
+    path.write_text("{}\n" * 10)
+    with pytest.raises(TextFileError, match="a.jsonl had 300 bytes .* now has 30"):
+        list(samples)

@@ -11,7 +11,8 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_data.adapters.text import TextFileError, open_decompressed, read_lines
+from pipeline_data import TextFileError
+from pipeline_data.adapters.text import open_decompressed, read_lines
 
 PACKERS = {"plain": bytes, "gzip": gzip.compress, "zstd": zstandard.compress}
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
