@@ -111,10 +111,14 @@ class Loader(Generic[T]):
         """Get ready to load from `self._step` on. What is returned must not refer to `self`."""
         raise NotImplementedError
 
-    def _introduce(self, axes: Sequence[str], claims: Claims, pipeline_claims: Claims) -> None:
-        """Find the same loader on the other ranks along `axes`, and compare."""
+    def _claims_at_start(self) -> Claims:
+        """What the ranks of a pipeline compare beside the step."""
+        return {}
+
+    def _introduce(self, claims: Claims, pipeline_claims: Claims) -> None:
+        """Find the same loader on the other ranks of the topology's groups, and compare."""
         topology = self.topology
-        for axis in axes:
+        for axis in ("PP", "DP", "CP"):
             group = getattr(topology, f"{axis.lower()}_group")
             if group is not None and group.size() > 1:
                 self._places[axis] = MeetingPlace(axis, group)
@@ -123,28 +127,31 @@ class Loader(Generic[T]):
         ranks = {f"{axis}_rank": getattr(topology, f"{axis}_rank") for axis in ("dp", "cp")}
         self._meet(
             "make this loader",
-            {"the loader": type(self).__name__, **sizes, **claims},
-            {"ownership": self.ownership, **ranks, **pipeline_claims},
             "Give every rank the same arguments, and every node the same files.",
+            {"the loader": type(self).__name__, **sizes, **claims},
+            {"ownership": self.ownership, **ranks},
+            pipeline_claims,
         )
 
-    def _meet(self, purpose: str, claims: Claims, pipeline_claims: Claims, cure: str) -> None:
+    def _meet(self, purpose: str, cure: str, claims: Claims, *pipeline_claims: Claims) -> None:
         """What one group objects to is carried into the next, so that all ranks hear of it."""
         occasion = Occasion(purpose, cure, self.timeout, time.monotonic() + self.timeout)
         # No one waits for these: in many trainers only the first of them has a loader.
-        objections = [place.compare(occasion, claims) for place in self._twins]
+        objections = [place.compare(occasion, [claims]) for place in self._twins]
         objection = next(filter(None, objections), None)
         for axis, place in self._places.items():
-            own = {**claims, **pipeline_claims} if axis == "PP" else claims
+            own = [claims, *pipeline_claims] if axis == "PP" else [claims]
             objection = place.meet(occasion, own, objection)
         if objection:
             raise ExchangeError(objection)
 
-    def _next(self) -> T | None:
+    def _next(self, *, opens_loop: bool) -> T | None:
         """The next step, or None after the last."""
         self._check_open()
         start_time = time.perf_counter()
         try:
+            if opens_loop and self._run:  # or a rank that alone took a look would be a step ahead
+                self._meet_at_step(goes_on=True)
             loaded = (self._run or self._launch()).get(self._step)
             if loaded is None:
                 self._stop()
@@ -160,10 +167,17 @@ class Loader(Generic[T]):
         value: T = loaded.value
         return value
 
+    def _meet_at_step(self, *, goes_on: bool) -> None:
+        self._meet(
+            f"start step {self._step:,}",
+            "Load the same checkpoint on every rank, and set the same epoch if there are epochs.",
+            {"the next step": self._step, "the loop": "going on" if goes_on else "new"},
+            {} if goes_on else self._claims_at_start(),
+        )
+
     def _launch(self) -> "_Run":
         steps_over = self._start()  # first, so that workers which it forks inherit no connection
-        cure = "Load the same checkpoint on every rank."
-        self._meet(f"start step {self._step:,}", {"the next step": self._step}, {}, cure)
+        self._meet_at_step(goes_on=False)
         exchange = None
         if self._owners.exchanges:
             exchange = Exchange(

@@ -6,7 +6,7 @@ however large the group is.
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -45,9 +45,11 @@ class MeetingPlace:
         """Keys that are new with each meeting, and shared by the ranks that came to it."""
         return dist.PrefixStore(f"{self._num_meetings}/{purpose}", self._store)
 
-    def meet(self, occasion: Occasion, claims: Claims, objection: str | None) -> str | None:
+    def meet(
+        self, occasion: Occasion, topics: Sequence[Claims], objection: str | None
+    ) -> str | None:
         """Wait for all ranks. Each gets the same objection, brought or found here, or None."""
-        objection = self.compare(occasion, claims) or objection
+        objection = self.compare(occasion, topics) or objection
         store = self.store("meeting")
         try:
             if objection:
@@ -67,24 +69,35 @@ class MeetingPlace:
             raise self._broken(occasion, error) from None
         return None if verdict == _AGREED else verdict
 
-    def compare(self, occasion: Occasion, claims: Claims) -> str | None:
-        """How `claims` differ from those of the first rank to come. It waits for no one."""
+    def compare(self, occasion: Occasion, topics: Sequence[Claims]) -> str | None:
+        """How each topic differs from that of the first rank to come. It waits for no one.
+
+        A rank that has no claim on a topic stays out of it.
+        """
         self._num_meetings += 1
-        mine = json.dumps([self._name, claims])
         try:
-            name, first = json.loads(self.store("meeting").compare_set("first", "", mine))
+            differences = [
+                difference
+                for number, claims in enumerate(topics)
+                if claims
+                for difference in self._differences(f"first/{number}", claims)
+            ]
         except RuntimeError as error:
             raise self._broken(occasion, error) from None
+        if not differences:
+            return None
+        return f"The ranks disagree: {_checks.listed(differences, '; ')}. {occasion.cure}"
+
+    def _differences(self, store_key: str, claims: Claims) -> list[str]:
+        mine = json.dumps([self._name, claims])
+        name, first = json.loads(self.store("meeting").compare_set(store_key, "", mine))
         own = json.loads(mine)[1]
-        differences = [
+        return [
             f"{key} is {first.get(key, 'absent')} on {name}, "
             f"but {own.get(key, 'absent')} on {self._name}"
             for key in first | own
             if first.get(key) != own.get(key)
         ]
-        if not differences:
-            return None
-        return f"The ranks disagree: {_checks.listed(differences, '; ')}. {occasion.cure}"
 
     def _absence(self, occasion: Occasion) -> str:
         present = set(self.store("meeting").get("present").decode().split())
@@ -92,7 +105,8 @@ class MeetingPlace:
         return (
             f"{self._axis} rank {_checks.listed(absent, ', ') or '?'} did not come to "
             f"{occasion.purpose} within {occasion.timeout:g} s. Look for an error in its log. "
-            "All ranks must make, start and rewind their loaders in the same order."
+            "All ranks must make their loaders, loop over them and rewind them in the same order. "
+            "If one has done so alone, even to look at a batch, mend that and restart the job."
         )
 
     def _broken(self, occasion: Occasion, error: RuntimeError) -> ExchangeError:

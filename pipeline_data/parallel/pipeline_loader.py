@@ -20,7 +20,7 @@ from .topology import Topology
 class PipelineLoader(Loader[StepBatch]):
     """Yields this DP rank's share of each step. The PP ranks share the reading.
 
-    Making it and starting it are collective: every rank of the topology's groups takes part.
+    Making it and starting a loop are collective: every rank of the topology's groups takes part.
     docs/pipeline.md explains each argument.
     """
 
@@ -66,7 +66,6 @@ class PipelineLoader(Loader[StepBatch]):
         self._totals.update({f"samples/{source.name}": 0 for source in stream.recipe.sources})
         # Before any check that rests on the files: a rank that failed it would leave the meeting.
         self._introduce(
-            ("PP", "DP", "CP"),
             self._claims() | {"context_layout": context_layout},
             {"the width of a token": f"{stream._reader.width} bytes"},
         )
@@ -95,9 +94,11 @@ class PipelineLoader(Loader[StepBatch]):
         self._is_resumed = bool(self._steps_left())
 
     def _batches(self) -> Iterator[StepBatch]:
-        while (batch := self._next()) is not None:
+        batch = self._next(opens_loop=True)
+        while batch is not None:
             self._is_resumed = False
             yield batch
+            batch = self._next(opens_loop=False)
 
     def _start(self) -> Callable[[Exchange | None], Steps]:
         steps = self._steps_left()

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import pickle
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,10 @@ import torch
 from .. import _checks, _states
 from .._devices import SideStream
 from ..errors import ExchangeError, StateError
-from ..ownership import PPRankOwnedSampler
-from . import packing
+from . import inspection, packing
 from .exchange import Bytes, Exchange
 from .loader import Loaded, Loader, Ownership, Steps
+from .meeting import Claims
 from .topology import Topology
 
 MicroBatches = list[dict[str, Any]]
@@ -30,7 +31,7 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
     """Yields, for each step, its `micro_batch_num` dicts in order.
 
     `owned_micro_batches` yields this rank's own, in order. After a `break` the next iteration goes
-    on; after the end it starts a new pass. docs/transposed.md explains each argument.
+    on; after the end or `set_epoch` it starts a new pass. docs/transposed.md has the details.
     """
 
     def __init__(
@@ -48,19 +49,24 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
         super().__init__(topology, ownership, device, prefetch, timeout)
         self.micro_batch_num = _checks.integer("micro_batch_num", micro_batch_num, 1)
         self.routes = _checked_routes(routes or {}, self.topology.pp_size)
-        self._is_idle = not self._owners.micros_of(self.topology.pp_rank, self.micro_batch_num)
+        owned = self._owners.micros_of(self.topology.pp_rank, self.micro_batch_num)
+        self._is_idle = not owned
+        self._given = owned_micro_batches  # an idle rank too must see its epoch change
         self._source: Any = () if self._is_idle else owned_micro_batches
         if not isinstance(self._source, Iterable):
             raise TypeError(f"owned_micro_batches must be iterable, not {owned_micro_batches!r}.")
         self._pass: _Pass | None = None
+        self._epochs: list[int] | None = None  # at the first step of the pass
         self._has_failed = False
         # The iterable's state after the last consumed step, while it has run ahead of that.
         self._snapshot: Any = None
         # Another owner ended the last pass, and left this rank's iterable in the middle of it.
         self._was_cut_short = self._resumes_cut_short = False
         claims = {"micro_batch_num": self.micro_batch_num, "routes": self.routes}
-        self._introduce(("PP",), claims, {})
-        self._check_sampler(owned_micro_batches)
+        self._introduce(claims, inspection.base_claims(self._source))
+        # The passes of different pipelines may end at different steps.
+        self._places = {axis: place for axis, place in self._places.items() if axis == "PP"}
+        inspection.check_layout(self._given, owned, self.micro_batch_num, self.ownership)
 
     def __iter__(self) -> Iterator[MicroBatches]:
         self._check_open()
@@ -80,23 +86,23 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
         step, was_cut_short, snapshot = self._parsed(state)
         if not self._is_idle:
             self._check_stateful()
-        self._stop(self.timeout)
-        if self._pass and self._pass.is_loading:
-            raise ExchangeError("The iterable is still busy with an earlier step. Make a new one.")
+        self._drop_pass()
         if not self._is_idle:
             self._source.load_state_dict(copy.deepcopy(snapshot))
         self._step, self._snapshot, self._has_failed = step, snapshot, False
         self._was_cut_short = self._resumes_cut_short = was_cut_short
 
     def _steps(self) -> Iterator[MicroBatches]:
-        while True:
+        if self._run and self._epochs != inspection.epochs(self._given):
+            self._drop_pass()
+        for taken in itertools.count():
             if self._has_failed:
                 raise ExchangeError(
                     "This loader has failed, and lost its place in the iterable. "
                     "Load a state on every rank, or make a new loader."
                 )
             try:
-                loaded = self._next()
+                loaded = self._next(opens_loop=taken == 0)
             except BaseException:
                 self._has_failed = True
                 raise
@@ -105,6 +111,8 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
                 self._was_cut_short = self._pass is not None and not self._pass.has_ended
                 self._pass = None
                 return
+            if self._epochs is None:  # not earlier: a sampler that resumes sets its own epoch
+                self._epochs = inspection.epochs(self._given)
             micro_batches, self._snapshot = loaded
             yield micro_batches
 
@@ -112,6 +120,7 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
         if self._resumes_cut_short:
             iter(self._source)  # takes up the loaded place, which the unbroken run also abandoned
         self._was_cut_short = self._resumes_cut_short = False
+        self._epochs = None
         self._pass = _Pass(
             self._source,
             iter(self._source),
@@ -123,6 +132,9 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
         )
         self._snapshot = self._pass.snapshot()
         return self._pass.steps
+
+    def _claims_at_start(self) -> Claims:
+        return inspection.base_claims(self._source, "epoch")
 
     def _key(self) -> str:
         return f"dp{self.topology.dp_rank}-pp{self.topology.pp_rank}-cp{self.topology.cp_rank}"
@@ -138,27 +150,10 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
             "iterable": None,
         }
 
-    def _check_sampler(self, source: Any) -> None:
-        """Micro-batches carry no numbers, so a sampler for another layout would go unnoticed."""
-        batch_sampler = getattr(source, "batch_sampler", None)
-        holder = source if batch_sampler is None else batch_sampler
-        for sampler in (batch_sampler, getattr(holder, "sampler", None)):
-            if isinstance(sampler, PPRankOwnedSampler):
-                owned = self._owners.micros_of(self.topology.pp_rank, self.micro_batch_num)
-                if (sampler.owned_micros, sampler.pp_micro_batch_num) != (
-                    owned,
-                    self.micro_batch_num,
-                ):
-                    raise ValueError(
-                        f"The sampler yields the micro-batches {sampler.owned_micros} of "
-                        f"{sampler.pp_micro_batch_num}, but with ownership={self.ownership!r} this "
-                        f"rank owns {owned} of {self.micro_batch_num}. Give both the same layout."
-                    )
-                if getattr(batch_sampler, "batch_size", sampler.micro_bs) != sampler.micro_bs:
-                    raise ValueError(
-                        f"The sampler's micro_batch_size is {sampler.micro_bs}, but the batch_size "
-                        f"of its DataLoader is {source.batch_sampler.batch_size}. Make them equal."
-                    )
+    def _drop_pass(self) -> None:
+        self._stop(self.timeout)
+        if self._pass and self._pass.is_loading:
+            raise ExchangeError("The iterable is still busy with an earlier step. Make a new one.")
 
     def _check_stateful(self) -> None:
         if not hasattr(self._source, "state_dict"):
@@ -236,9 +231,22 @@ class _Pass:
             numbers = self.owners.micros_of(rank, self.micro_batch_num)
             by_number.update(zip(numbers, packing.unpack(data, place), strict=True))
         self.side_stream.wait()
+        if step == self.first_step and tensors:
+            self._warn_of_copies(received)
         micro_batches = [by_number[number] for number in range(self.micro_batch_num)]
         counts = self.owners.traffic(sent, received) if exchange else {}
         return Loaded((micro_batches, snapshot), tensors, counts)
+
+    def _warn_of_copies(self, parts: list[Bytes]) -> None:
+        """A few bytes, such as the labels that `routes` leaves, may be equal by chance."""
+        of_owners = parts[: self.micro_batch_num]
+        telling = [part.tobytes() for part in of_owners if len(part) > 1024 or not self.routes]
+        if len(set(telling)) < len(telling):
+            warnings.warn(
+                f"Two PP ranks have loaded the same micro-batches for step {self.first_step:,}. "
+                "Each must yield only its own: wrap the sampler in PPRankOwnedSampler.",
+                stacklevel=1,
+            )
 
     def _packed_for(self, ranks: Iterable[int]) -> list[Bytes] | None:
         """This rank's next micro-batches, as each of `ranks` gets them, or None at the end."""

@@ -31,10 +31,10 @@ def assert_is_share(batch, loader, columns=slice(None)):
     assert batch.max_seqlen == positions.max() + 1
 
 
-def steps_of(loader, count=None):
-    """Checks each batch, and returns their steps."""
+def steps_of(loader, count=None, loop=None):
+    """Checks each batch of a new loop, or of `loop`, and returns their steps."""
     steps = []
-    for batch in loader:
+    for batch in loop or loader:
         assert_is_share(batch, loader)
         steps.append(batch.step)
         if len(steps) == count:

@@ -169,6 +169,39 @@ def test_a_rank_that_comes_late_is_named_on_all_and_all_can_try_again(ranks, str
     assert ranks.run(come_late, stream) == [[1, 2]] * 4
 
 
+def look_at_a_batch_on_rank_0(stream, layout):
+    options = {"micro_batch_size": 2, "ownership": "replicated", "timeout": 1}
+    topology = topology_of(**layout)
+    dist.barrier()
+    with PipelineLoader(stream, topology, **options) as loader:
+        first = next(iter(loader)).step
+        if dist.get_rank() == 0:
+            with pytest.raises(ExchangeError, match="did not come to start step 1 .* to look at"):
+                next(iter(loader))
+        dist.barrier()
+    return first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"pp": 4}, {"dp": 4}])
+def test_a_rank_that_looks_at_a_batch_alone_does_not_train_a_step_ahead(ranks, stream, layout):
+    assert ranks.run(look_at_a_batch_on_rank_0, stream, layout) == [0] * 4
+
+
+def rewind_on_rank_2_alone(stream):
+    with PipelineLoader(stream, topology_of(pp=4), micro_batch_size=2, timeout=PATIENT) as loader:
+        next(iter(loader))
+        if dist.get_rank() == 2:
+            loader.load_state_dict(loader.state_dict())
+        with pytest.raises(ExchangeError, match="the loop is (new .* going on|going on .* new)"):
+            next(iter(loader))
+        return steps_of(loader, 2)
+
+
+def test_a_state_loaded_on_one_rank_alone_is_an_error_on_all(ranks, stream):
+    assert ranks.run(rewind_on_rank_2_alone, stream) == [[1, 2]] * 4
+
+
 def interrupt_a_meeting(stream):
     loader = PipelineLoader(stream, topology_of(pp=4), micro_batch_size=2, timeout=PATIENT)
     if dist.get_rank() == 0:
@@ -188,7 +221,8 @@ def lose_rank_1(stream, how, prefetch, timeout):
     loader = PipelineLoader(
         stream, topology, micro_batch_size=2, prefetch=prefetch, timeout=timeout
     )
-    assert steps_of(loader, 3) == [0, 1, 2]
+    loop = iter(loader)
+    assert steps_of(loader, 3, loop) == [0, 1, 2]
     if isinstance(how, signal.Signals):
         dist.barrier()
     if topology.pp_rank == 1:
@@ -201,7 +235,7 @@ def lose_rank_1(stream, how, prefetch, timeout):
             dist.barrier()
         return None
     with pytest.raises(ExchangeError) as error:
-        steps_of(loader)
+        steps_of(loader, loop=loop)
     assert 3 <= loader.stats["steps"] <= 3 + prefetch
     if how == "break":
         dist.barrier()
@@ -287,9 +321,10 @@ def test_a_rank_lost_in_the_middle_of_a_large_message_is_named(how, timeout, wor
 def evaluate_for_longer_than_the_timeout(stream):
     topology = topology_of(pp=4)
     with PipelineLoader(stream, topology, micro_batch_size=2, timeout=2) as loader:
-        steps = steps_of(loader, 1 + topology.pp_rank % 2)  # so that some wait for a header
+        loop = iter(loader)
+        steps = steps_of(loader, 1 + topology.pp_rank % 2, loop)  # so that some wait for a header
         time.sleep(3)
-        return steps + steps_of(loader, 6 - len(steps))
+        return steps + steps_of(loader, 6 - len(steps), loop)
 
 
 @pytest.mark.slow

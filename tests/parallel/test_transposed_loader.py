@@ -1,17 +1,21 @@
 import itertools
 import json
 import time
+import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from pipeline_data import (
     ExchangeError,
+    JsonlSourceAdapter,
     PPRankOwnedSampler,
+    SourceDataset,
     StateError,
     StatelessResumableDistributedSampler,
     TokenFileError,
@@ -162,11 +166,66 @@ def test_ranks_must_agree_on_routes(ranks):
     ranks.run(disagree_on_routes)
 
 
+def disagree_across_pipelines():
+    topology = topology_of(pp=2, dp=2)
+    with pytest.raises(ExchangeError, match="micro_batch_num is . on DP rank"):
+        TransposedLoader([], topology, micro_batch_num=2 + topology.dp_rank)
+
+
+def test_pipelines_must_agree_on_the_number_of_micro_batches(ranks):
+    ranks.run(disagree_across_pipelines)
+
+
+def start_passes_at_different_steps():
+    topology = topology_of(pp=2, dp=2)
+    loader = TransposedLoader([{}] * (2 + topology.dp_rank), topology, micro_batch_num=2)
+    for _ in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), 7):
+        dist.barrier()
+    return loader.stats["steps"]
+
+
+def test_a_pipeline_starts_its_next_pass_without_the_others(ranks):
+    assert ranks.run(start_passes_at_different_steps) == [7] * 4
+
+
+def differ_in_the_base_on_rank_2(name):
+    topology = topology_of(pp=4)
+    values = {"rank": 0, "seed": 0, "length": 20, "epoch": 0}
+    values[name] += topology.pp_rank == 2
+    dataset = [{}] * 2 * values["length"]
+    base = DistributedSampler(dataset, 2, values["rank"], seed=values["seed"])
+    base.set_epoch(values["epoch"])
+    sampler = PPRankOwnedSampler(base, mpipe_owned_micros(4, 3, topology.pp_rank), 1, 3)
+    source = DataLoader(dataset, sampler=sampler) if topology.pp_rank < 3 else None
+    with pytest.raises(ExchangeError, match=f"the base sampler's {name} is"):
+        next(iter(TransposedLoader(source, topology, micro_batch_num=3)))
+
+
+@pytest.mark.parametrize("name", ["rank", "seed", "length", "epoch"])
+def test_owners_must_share_one_base_sampler(ranks, name):
+    ranks.run(differ_in_the_base_on_rank_2, name)
+
+
+def warnings_of_loading(is_shared_out):
+    topology = topology_of(pp=4)
+    first = topology.pp_rank * 10 * is_shared_out
+    source = DataLoader([{"index": first + n} for n in range(4)], 2)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        list(TransposedLoader(source, topology, micro_batch_num=2))
+    return [str(warning.message) for warning in caught]
+
+
+def test_owners_that_yield_the_same_micro_batches_are_warned(ranks):
+    assert ranks.run(warnings_of_loading, True) == [[]] * 4
+    for (message,) in ranks.run(warnings_of_loading, False):
+        assert "the same micro-batches for step 0" in message
+
+
 def use_a_sampler_for_another_layout(mode, micro_batch_num, batch_size):
     topology = topology_of(pp=2, dp=2)
     owned = mpipe_owned_micros(2, micro_batch_num, topology.pp_rank, mode)
     sampler = PPRankOwnedSampler(range(40), owned, 2, micro_batch_num)
-    source = torch.utils.data.DataLoader(range(40), batch_size, sampler=sampler)
+    source = DataLoader(range(40), batch_size, sampler=sampler)
     with pytest.raises(ValueError, match="The sampler"):
         TransposedLoader(source, topology, micro_batch_num=4)
 
@@ -229,6 +288,42 @@ def test_a_checkpoint_counts_consumed_steps_only(
     arguments = layout, micro_batch_num, num_workers, stops, tmp_path
     for seen, expected in ranks.run(stop_and_resume, *arguments):
         assert seen == expected != []
+
+
+def cap_epochs(steps):
+    """The indices of three capped epochs, the rest of the last, that again resumed, and all."""
+    (sampler, loader), seen = epochs_of(topology_of(pp=4), 3), []
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        seen.append(take(loader, 1))
+        sampler.set_epoch(epoch)
+        seen[-1] += take(loader, steps - 1)
+    state, rest = loader.state_dict(), take(loader, 99)
+    sampler, loader = epochs_of(topology_of(pp=4), 3)
+    loader.load_state_dict(state)
+    sampler.set_epoch(2)
+    resumed, whole = take(loader, 99), []
+    for epoch in range(3):
+        base = epochs_of(topology_of(dp=1, tp=4), 3)[0].base
+        base.set_epoch(epoch)
+        whole.append(np.reshape(list(base)[:36], (6, 6)).tolist())
+    return seen, rest, resumed, whole
+
+
+@pytest.mark.parametrize("steps", [2, 6])
+def test_a_new_epoch_after_a_break_starts_a_new_pass(ranks, steps):
+    for seen, rest, resumed, whole in ranks.run(cap_epochs, steps):
+        assert seen == [epoch[:steps] for epoch in whole]
+        assert rest == resumed == whole[2][steps:]
+
+
+def test_a_new_epoch_of_a_dataset_starts_a_new_pass_too(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"index": {n}}}\n' for n in range(9)))
+    dataset = SourceDataset(JsonlSourceAdapter(tmp_path / "a.jsonl"))
+    loader = TransposedLoader(DataLoader(dataset), None, micro_batch_num=2)
+    assert take(loader, 1) + take(loader, 1) == [[0, 1], [2, 3]]
+    dataset.set_epoch(1)
+    assert take(loader, 1) == [[0, 1]]
 
 
 def resume_after_an_uneven_end():
