@@ -10,12 +10,12 @@ import pytest
 from tests.corpora import documents, write_raw
 
 pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parent.parent
 
 
 def run(module, *arguments):
     command = [sys.executable, "-m", f"tools.{module}", *map(str, arguments)]
-    root = Path(__file__).parent.parent
-    return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=280)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
 
 
 def assert_trains_and_resumes(result):
@@ -46,6 +46,12 @@ def test_the_demo_takes_a_users_files_and_says_what_they_lack(tmp_path):
     assert_trains_and_resumes(
         run("demo", path, "--dtype", "uint16", "--eot-token-id", 0, "--steps", 6)
     )
+
+
+def test_the_demo_takes_the_recipe_that_tokenize_writes(tmp_path):
+    tokenize = [sys.executable, "-m", "pipeline_data", "tokenize", "BUILD.md", "--out", tmp_path]
+    subprocess.run(tokenize, cwd=ROOT, check=True, timeout=60)
+    assert_trains_and_resumes(run("demo", "--recipe", tmp_path / "recipe.toml", "--steps", 6))
 
 
 def test_the_transposed_example_shares_the_decoding():

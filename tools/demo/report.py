@@ -29,7 +29,7 @@ class Report:
         dist.all_reduce(totals)
         self.losses[batch.step] = float(totals[0])
         self.checksums[batch.step] = int(totals[1]) % 2**32
-        if dist.get_rank() == 0 and batch.step % 10 == 0:
+        if dist.get_rank() == 0 and (batch.step < 10 or batch.step % 10 == 0):
             print(f"  step {batch.step:3}  loss {self.losses[batch.step]:.3f}", flush=True)
 
 
