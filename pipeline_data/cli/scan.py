@@ -89,19 +89,16 @@ def _wrong_dtype(ids: NDArray[Any], expected: Expectations) -> str | None:
     """Why a headerless file that starts with `ids` seems to have another dtype, and which."""
     ids = ids[: min(len(ids), _SAMPLE_BLOCK_TOKENS) // 2 * 2]
     bits = 8 * ids.itemsize
-    wider, narrower = "int64" if bits == 32 else f"uint{2 * bits}", f"uint{bits // 2}"
+    wider = "int64" if bits == 32 else f"uint{2 * bits}"
     if bits <= 16 and (expected.vocab_size or 0) > 2**bits:
         return f"that cannot hold a vocab_size of {expected.vocab_size:,}. Try {wider}."
     if len(ids) < _MIN_TOKENS_TO_JUDGE:
         return None
     values = ids.astype(np.uint64)
-    if np.mean(values > content.LARGEST_LIKELY_ID) > 0.5:
-        if np.mean(values.astype(f"u{ids.itemsize}").byteswap() > content.LARGEST_LIKELY_ID) == 0:
+    if reason := content.too_wide(ids):
+        if values.astype(f"u{ids.itemsize}").byteswap().max() <= content.LARGEST_LIKELY_ID:
             return f"its bytes are in the other order. Try {ids.dtype.newbyteorder().str}."
-        likely = content.likely_dtype(ids.tobytes(), ids.nbytes)
-        return f"most ids are above 2**24. Try {likely}."
-    if bits == 32 and np.mean((values >= 2**16) & (values % 2**16 < 256)) > 0.9:
-        return f"each id looks like two small ones. Try {narrower}."
+        return f"{reason}. Try {content.likely_dtype(ids.tobytes(), ids.nbytes)}."
     # The upper halves of wider ids are far smaller than the lower ones. Neighbours in text are not.
     lower, upper = np.quantile(values.reshape(-1, 2), 0.9, axis=0)
     if bits < 64 and 16 * upper < lower:

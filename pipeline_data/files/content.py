@@ -8,9 +8,10 @@ import codecs
 import re
 import zipfile
 import zlib
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 LFS_POINTER = b"version https://git-lfs"
 LARGEST_LIKELY_ID = 2**24
@@ -50,13 +51,25 @@ def foreign_content(file: BinaryIO, head: bytes, *, may_be_text: bool) -> str | 
 
 
 def likely_dtype(head: bytes, size_bytes: int) -> str:
-    """The widest dtype in which most of the first ids are small enough to be real."""
+    """The widest dtype in which the first ids look real."""
     for name in ("int64", "uint32", "uint16"):
         dtype = np.dtype(name)
         ids = np.frombuffer(head, f"<u{dtype.itemsize}", len(head) // dtype.itemsize)
-        if size_bytes % dtype.itemsize == 0 and 2 * np.sum(ids > LARGEST_LIKELY_ID) <= len(ids):
+        if size_bytes % dtype.itemsize == 0 and not too_wide(ids):
             return name
     return "uint8"
+
+
+def too_wide(ids: NDArray[Any]) -> str | None:
+    """Why each of `ids` seems to be several narrower ones, if it does."""
+    values = ids.astype(np.uint64)
+    if 2 * np.sum(values > LARGEST_LIKELY_ID) > len(values):
+        return "most ids are above 2**24"
+    # Pairs from a vocabulary of characters or bytes stay below that.
+    high, low = np.divmod(values, 2**16)
+    if 2 * np.sum(high > 0) > len(values) and np.mean(low < 1024) > 0.9 and len(set(high)) > 3:
+        return "each id looks like two small ones"
+    return None
 
 
 def high_halves(ids: list[int]) -> set[int] | None:

@@ -219,12 +219,11 @@ def _open(path: paths.PathLike, dtype: DTypeLike | None, seq_len: int) -> TokenF
     file = TokenFile(path, "uint32" if dtype is None else dtype, header_wins=True)
     if file.format == "raw" and dtype is None:
         head = file.read(0, min(file.num_tokens, _SNIFFED_TOKENS))
-        if 2 * np.sum(head > content.LARGEST_LIKELY_ID) > len(head):
+        if reason := content.too_wide(head):
             likely = content.likely_dtype(head.tobytes(), head.nbytes)
             raise TokenFileError(
-                f"{file.path} has no header, and read as uint32 most of its first ids are above "
-                f'2**24. It looks like {likely}: pass dtype="{likely}", or dtype="uint32" if the '
-                "ids are really that large."
+                f"{file.path} has no header, and read as uint32 {reason}. It looks like {likely}: "
+                f'pass dtype="{likely}", or dtype="uint32" if the ids are really that large.'
             )
     if file.num_tokens <= seq_len:
         raise TokenFileError(

@@ -167,9 +167,10 @@ def test_a_loss_mask_is_refused_unless_the_user_opts_out(tmp_path):
     assert TokenFile(path, ignore_loss_mask=True).num_tokens == 1000
 
 
+@pytest.mark.parametrize("vocab_size", [5, 65, 257, 400, 50257])
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "int64"])
-def test_a_headerless_file_needs_a_dtype_and_suggests_it(tmp_path, dtype):
-    tokens = np.random.default_rng(0).integers(0, 50257, 1000)
+def test_a_headerless_file_needs_a_dtype_and_suggests_it(tmp_path, dtype, vocab_size):
+    tokens = np.random.default_rng(0).integers(0, vocab_size, 1000)
     path = write_raw(tmp_path / "a.npy", tokens, dtype)
     with pytest.raises(TokenFileError, match=f'suggest dtype="{dtype}"'):
         TokenFile(path)

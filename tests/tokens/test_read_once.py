@@ -127,8 +127,9 @@ def test_a_bad_argument_is_refused_at_once(tmp_path, changes, error, message):
         dataset_of(tmp_path, **changes)
 
 
-def test_a_uint16_file_is_not_read_as_uint32_in_silence(tmp_path):
-    tokens = np.arange(1000, 1010)
+@pytest.mark.parametrize("first_id", [1, 1000])
+def test_a_uint16_file_is_not_read_as_uint32_in_silence(tmp_path, first_id):
+    tokens = np.arange(first_id, first_id + 10)
     paths = [write_raw(tmp_path / "a.bin", tokens, "uint16")]
     with pytest.raises(TokenFileError, match='pass dtype="uint16"'):
         ReadOnceDataset(paths, 2, [1], 0, 1, 0)
