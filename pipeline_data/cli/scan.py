@@ -89,7 +89,7 @@ def _wrong_dtype(ids: NDArray[Any], expected: Expectations) -> str | None:
     """Why a headerless file that starts with `ids` seems to have another dtype, and which."""
     ids = ids[: min(len(ids), _SAMPLE_BLOCK_TOKENS) // 2 * 2]
     bits = 8 * ids.itemsize
-    wider = "int64" if bits == 32 else f"uint{2 * bits}"
+    wider = content.wider_dtype(ids.dtype)
     if bits <= 16 and (expected.vocab_size or 0) > 2**bits:
         return f"that cannot hold a vocab_size of {expected.vocab_size:,}. Try {wider}."
     if len(ids) < _MIN_TOKENS_TO_JUDGE:

@@ -60,6 +60,11 @@ def likely_dtype(head: bytes, size_bytes: int) -> str:
     return "uint8"
 
 
+def wider_dtype(dtype: np.dtype[Any]) -> str:
+    """What to suggest when `dtype` is too narrow."""
+    return {1: "uint16", 2: "uint32"}.get(dtype.itemsize, "int64")
+
+
 def too_wide(ids: NDArray[Any]) -> str | None:
     """Why each of `ids` seems to be several narrower ones, if it does."""
     values = ids.astype(np.uint64)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import TokenFileError
-from . import paths
+from . import content, paths
 from .token_file import TokenFile
 
 
@@ -67,7 +67,7 @@ def _extension(file: TokenFile) -> str:
 def refuse_narrow_dtype(files: Sequence[TokenFile], delimiter: int | None) -> None:
     """Tokens read at half their width alternate with their high halves, which are nearly 0."""
     for file in files:
-        wider = {1: "uint16", 2: "uint32"}.get(file.dtype.itemsize, "int64")
+        wider = content.wider_dtype(file.dtype)
         if file.format == "raw" and (delimiter or 0) >= 256**file.dtype.itemsize:
             raise TokenFileError(
                 f"{file.path} is read as {file.dtype.name}, which cannot hold the delimiter "

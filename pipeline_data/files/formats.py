@@ -76,8 +76,9 @@ def _megatron(path: str, size_bytes: int) -> Layout | None:
     index_path = path.removesuffix(".bin") + ".idx"
     if not path.endswith(".bin") or not os.path.lexists(index_path):
         return None
+    header_bytes = MEGATRON_HEADER.size
     with open_regular_file(index_path) as index:
-        header = index.read(34)
+        header = index.read(header_bytes)
         _refuse_lfs_pointer(index_path, header)
         if header.startswith(b"TNTIDX"):
             raise TokenFileError(
@@ -86,10 +87,11 @@ def _megatron(path: str, size_bytes: int) -> Layout | None:
             )
         if not MEGATRON_MAGIC.startswith(header[:9]):
             return None
-        _, version, code, count, documents = MEGATRON_HEADER.unpack(header.ljust(34, b"\0"))
+        padded = header.ljust(header_bytes, b"\0")
+        _, version, code, count, documents = MEGATRON_HEADER.unpack(padded)
         index_bytes = os.fstat(index.fileno()).st_size
         is_fairseq = index_bytes == 26 + 12 * count
-        if not is_fairseq and index_bytes < 34 + 12 * count + 8 * documents:
+        if not is_fairseq and index_bytes < header_bytes + 12 * count + 8 * documents:
             raise TokenFileError(
                 f"{index_path} has {index_bytes:,} bytes, fewer than a whole index. "
                 "The copy is incomplete: copy it again."
@@ -102,7 +104,7 @@ def _megatron(path: str, size_bytes: int) -> Layout | None:
         dtype = _integer_dtype(index_path, np.dtype(MEGATRON_DTYPES[code]))
         promised_bytes = 0
         if count:
-            lengths_start = 26 if is_fairseq else 34
+            lengths_start = 26 if is_fairseq else header_bytes
             last_length = _integer_at(index, lengths_start + 4 * count - 4, 4)
             last_offset = _integer_at(index, lengths_start + 12 * count - 8, 8)
             promised_bytes = last_offset + last_length * dtype.itemsize
