@@ -69,8 +69,9 @@ def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _r
         return [named]
     else:
         root, matches = expand_glob(pattern)
-        prefixed = expand_glob(pattern + ".bin")[1]
-        matches += [p for p in prefixed if not matches or os.path.lexists(p[:-4] + ".idx")]
+        if not pattern.endswith(("*", "*.bin")):  # which match the files of their prefixes too
+            prefixed = expand_glob(pattern + ".bin")[1]
+            matches += [p for p in prefixed if not matches or os.path.lexists(p[:-4] + ".idx")]
     candidates = {path for match in matches for path in files_under(match)}
     for error in _lone_indexes(candidates):
         report(error)
