@@ -151,7 +151,7 @@ class Loader(Generic[T]):
         start_time = time.perf_counter()
         try:
             if opens_loop and self._run:  # or a rank that alone took a look would be a step ahead
-                self._meet_at_step(goes_on=True)
+                self._meet_at_step()
             loaded = (self._run or self._launch()).get(self._step)
             if loaded is None:
                 self._stop()
@@ -167,7 +167,8 @@ class Loader(Generic[T]):
         value: T = loaded.value
         return value
 
-    def _meet_at_step(self, *, goes_on: bool) -> None:
+    def _meet_at_step(self) -> None:
+        goes_on = self._run is not None
         self._meet(
             f"start step {self._step:,}",
             "Load the same checkpoint on every rank, and set the same epoch if there are epochs.",
@@ -177,7 +178,7 @@ class Loader(Generic[T]):
 
     def _launch(self) -> "_Run":
         steps_over = self._start()  # first, so that workers which it forks inherit no connection
-        self._meet_at_step(goes_on=False)
+        self._meet_at_step()
         exchange = None
         if self._owners.exchanges:
             exchange = Exchange(
