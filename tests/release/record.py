@@ -1,0 +1,53 @@
+"""Records a release. At its commit, run: python -m tests.release.record"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pipeline_data
+
+from . import interface, stored
+
+
+def record(scratch):
+    def folder():
+        return Path(tempfile.mkdtemp(dir=scratch))
+
+    states = {}
+    for kind, make in stored.MAKERS.items():
+        _, state = stored.items_and_state(make(folder()), stored.ITEMS_BEFORE)
+        unbroken, _ = stored.items_and_state(
+            make(folder()), stored.ITEMS_BEFORE + stored.ITEMS_AFTER
+        )
+        states[kind] = {"state": state, "following": unbroken[stored.ITEMS_BEFORE :]}
+    return {
+        "signatures": interface.signatures(),
+        "bases": interface.bases(),
+        "attributes": interface.attributes(folder()),
+        "flags": interface.flags(),
+        "json_keys": interface.json_keys(folder()),
+        "states": states,
+        "tokenize": {
+            "stopped": stored.tokenize(folder(), [*stored.DOCUMENTS[:4], None])[1],
+            "finished": stored.tokenize(folder(), stored.DOCUMENTS)[1],
+        },
+    }
+
+
+def as_text(sections):
+    """JSON with a line for each entry, so that it can be read and searched."""
+    blocks = [
+        f'"{name}": {{\n'
+        + ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+        + "\n}"
+        for name, entries in sections.items()
+    ]
+    return "{\n" + ",\n".join(blocks) + "\n}\n"
+
+
+if __name__ == "__main__":
+    path = Path(__file__).with_name(f"{pipeline_data.__version__}.json")
+    with tempfile.TemporaryDirectory() as scratch:
+        text = as_text(record(scratch))
+    with open(path, "x") as file:  # a record is never written again
+        file.write(text)
