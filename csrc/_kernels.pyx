@@ -18,7 +18,7 @@ from libc.stdint cimport (
     uint64_t,
 )
 from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy, memmove, memset
 
 
 cdef extern from *:
@@ -38,8 +38,10 @@ cdef inline int require(bint condition, str rule) except -1:
 include "arrays.pxi"
 include "permutation.pxi"
 include "mixture.pxi"
-include "locate.pxi"
+include "schedule.pxi"
+include "windows.pxi"
 include "pcg64.pxi"
+include "marks.pxi"
 include "assemble.pxi"
 include "segments.pxi"
 include "descriptors.pxi"

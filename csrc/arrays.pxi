@@ -1,6 +1,7 @@
 # Arrays as arguments of the kernels that run for every batch. A typed memoryview takes several
 # times as long to acquire, and a batch would need a dozen.
 
+from cpython.array cimport array, clone
 from cpython.buffer cimport (
     PyBUF_C_CONTIGUOUS,
     PyBUF_FORMAT,
@@ -12,6 +13,19 @@ from cpython.buffer cimport (
 
 cdef enum:
     CACHE_LINE = 64
+    # Up to this many rows, integer work keeps the GIL: getting it back could take longer.
+    FEW_ROWS = 256
+
+cdef array NO_NUMBERS = array("q")
+
+
+cdef inline array new_numbers(Py_ssize_t count):
+    """An int64 array of the standard library's, which is much quicker to make than NumPy's."""
+    return clone(NO_NUMBERS, count, False)
+
+
+cdef inline int64_t* numbers_of(array numbers) noexcept:
+    return <int64_t*>numbers.data.as_longlongs
 
 
 @cython.final
@@ -27,10 +41,10 @@ cdef class Held:
         PyBuffer_Release(&self.view)
 
 
-cdef Held hold(array, int ndim, Py_ssize_t item_bytes, int flags):
+cdef Held hold(values, int ndim, Py_ssize_t item_bytes, int flags):
     """A contiguous array of native integers: unsigned bytes, or signed if they are wider."""
     cdef Held held = Held.__new__(Held)
-    PyObject_GetBuffer(array, &held.view, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)
+    PyObject_GetBuffer(values, &held.view, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)
     if held.view.len:
         require(<size_t>held.view.buf % item_bytes == 0, "an array must be aligned")
     cdef char code = held.view.format[0] if held.view.format else 0
@@ -41,28 +55,32 @@ cdef Held hold(array, int ndim, Py_ssize_t item_bytes, int flags):
     return held
 
 
-cdef inline Held hold_numbers(array):
-    return hold(array, 1, sizeof(int64_t), 0)
+cdef inline Held hold_numbers(values):
+    return hold(values, 1, sizeof(int64_t), 0)
 
 
-cdef inline Held hold_table(array, Py_ssize_t num_columns):
-    cdef Held held = hold(array, 2, sizeof(int64_t), 0)
+cdef inline Held hold_table(values, Py_ssize_t num_columns):
+    cdef Held held = hold(values, 2, sizeof(int64_t), 0)
     if held.view.shape[0] == 0 or held.view.shape[1] != num_columns:
         raise ValueError(f"a table must have rows of {num_columns} numbers")
     return held
 
 
-cdef Held hold_output(array, Py_ssize_t item_bytes, Py_ssize_t rows, Py_ssize_t columns):
-    """For None, the buffer is NULL."""
-    if array is None:
+cdef Held hold_rows(values, Py_ssize_t item_bytes, Py_ssize_t rows, Py_ssize_t columns, int flags):
+    """An array of exactly this shape. For None, the buffer is NULL."""
+    if values is None:
         return Held.__new__(Held)
-    cdef Held held = hold(array, 2, item_bytes, PyBUF_WRITABLE)
+    cdef Held held = hold(values, 2, item_bytes, flags)
     if held.view.shape[0] != rows or held.view.shape[1] != columns:
         raise ValueError(
-            f"an output must have the shape ({rows}, {columns}), "
+            f"an array must have the shape ({rows}, {columns}), "
             f"not ({held.view.shape[0]}, {held.view.shape[1]})"
         )
     return held
+
+
+cdef inline Held hold_output(values, Py_ssize_t item_bytes, Py_ssize_t rows, Py_ssize_t columns):
+    return hold_rows(values, item_bytes, rows, columns, PyBUF_WRITABLE)
 
 
 def bytes_to_cache_line(block):

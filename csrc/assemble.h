@@ -1,4 +1,4 @@
-/* The AVX2 path of assemble.pxi: intrinsics and per-function targets, which Cython cannot say. */
+/* The AVX2 path of assemble.pxi. It is in C because Cython has no per-function targets. */
 #ifndef PIPELINE_DATA_ASSEMBLE_H
 #define PIPELINE_DATA_ASSEMBLE_H
 
@@ -12,7 +12,7 @@ typedef struct {
     int64_t *targets;
     int32_t *segment_ids;
     int64_t *position_ids;
-    uint8_t *segment_ends; /* a bit for each position, the lowest first */
+    uint8_t *segment_ends; /* the first plane of the row's marks: see marks.pxi */
     int64_t seq_len;
     int64_t delimiter; /* -1: none */
     int lookahead;     /* position i ends a segment if window[i + lookahead] is the delimiter */
@@ -34,8 +34,9 @@ typedef struct {
 #define BLOCK 32
 #define AVX2_INLINE static inline __attribute__((target("avx2"), always_inline))
 
-/* Indexed by which of eight positions end a segment: their ids, were the first at (0, 0), and
- * then those of the ninth. The tables make the loop as fast for short documents as for long. */
+/* The index has a bit for each of eight positions, set where a segment ends. The entry has the
+ * segment ids (or position ids) of those eight and of the next one, counted from the first.
+ * With these tables the loop is as fast for short documents as for long ones. */
 static uint8_t SEGMENTS[256][9], POSITIONS[256][9];
 
 static int set_up_avx2(void) {

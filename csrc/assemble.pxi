@@ -1,4 +1,4 @@
-# From a window of seq_len + 1 tokens to the fields of a row.
+# From a compact row (seq_len + 1 tokens, and marks if it has any) to the fields of a row.
 
 cdef extern from "assemble.h" nogil:
     enum: IGNORED_TARGET
@@ -66,7 +66,7 @@ cdef uint32_t assemble_portably(Row row, const token_t* window, Progress at) noe
     """Assemble the rest of a row, segment by segment. `at.done` is a multiple of 8."""
     cdef int64_t i, end, stop, start = at.done
     cdef int64_t segment_start = start - at.position
-    cdef token_t largest = window[0]  # which a scan with lookahead has passed over
+    cdef token_t largest = window[0]  # with lookahead, the AVX2 part has not seen this token
     for i in range(start, row.seq_len + 1):
         largest = max(largest, window[i])
     if row.input_ids:
@@ -96,9 +96,67 @@ cdef uint32_t assemble_portably(Row row, const token_t* window, Progress at) noe
     return max(at.largest, largest)
 
 
-cdef uint32_t assemble_row(Row row, Py_ssize_t index, const void* window, int width) noexcept nogil:
-    """Fill row `index` of the arrays whose first row is `row`. Returns the window's largest id."""
+cdef inline uint32_t assemble_by_delimiter(Row row, const void* tokens, int width) noexcept nogil:
     cdef Progress at = Progress(0, 0, 0, 0)
+    if uses_avx2:
+        at = assemble_avx2(&row, tokens, width)
+    if width == 2:
+        return assemble_portably(row, <const uint16_t*>tokens, at)
+    return assemble_portably(row, <const uint32_t*>tokens, at)
+
+
+cdef uint32_t assemble_by_ends(
+    Row row, const void* tokens, int width, const uint8_t* ends
+) noexcept nogil:
+    """Segments end where `ends` has a bit, whatever the tokens are."""
+    cdef int64_t i, stop, start = 0
+    cdef int32_t segment = 0
+    while start < row.seq_len:
+        stop = min(next_bit(ends, start, row.seq_len) + 1, row.seq_len)
+        if row.segment_ids:
+            for i in range(start, stop):
+                row.segment_ids[i] = segment
+        if row.position_ids:
+            for i in range(start, stop):
+                row.position_ids[i] = i - start
+        segment += 1
+        start = stop
+    if row.segment_ends:
+        memmove(row.segment_ends, ends, plane_bytes(row.seq_len))
+    row.segment_ids, row.position_ids, row.segment_ends, row.delimiter = NULL, NULL, NULL, -1
+    return assemble_by_delimiter(row, tokens, width)
+
+
+cdef void drop_targets(int64_t* targets, const uint8_t* no_target, int64_t seq_len) noexcept nogil:
+    cdef int64_t i = next_bit(no_target, 0, seq_len)
+    while i < seq_len:
+        targets[i] = IGNORED_TARGET
+        i = next_bit(no_target, i + 1, seq_len)
+
+
+cdef void complete_marks(Row row, const uint8_t* marks, bint by_delimiter) noexcept nogil:
+    """The row's ends are written. Add which of its positions have no target."""
+    cdef int64_t i, num_bytes = plane_bytes(row.seq_len)
+    cdef uint8_t* no_target = row.segment_ends + num_bytes
+    if by_delimiter and row.ignore_boundary_targets:
+        memcpy(no_target, row.segment_ends, num_bytes)
+    else:
+        memset(no_target, 0, num_bytes)
+    if marks:
+        for i in range(num_bytes):
+            no_target[i] |= marks[num_bytes + i]
+    row.segment_ends[2 * num_bytes] = True
+
+
+cdef uint32_t assemble_row(
+    Row row, Py_ssize_t index, const void* tokens, int width, const uint8_t* marks
+) noexcept nogil:
+    """Fill row `index` of the arrays whose first row is `row`. Returns the largest id in `tokens`.
+
+    Every batch of the package is made here. `marks` may be NULL.
+    """
+    cdef bint by_delimiter = not marks or not marks[2 * plane_bytes(row.seq_len)]
+    cdef uint32_t largest
     if row.input_ids:
         row.input_ids += index * row.seq_len
     if row.targets:
@@ -108,21 +166,16 @@ cdef uint32_t assemble_row(Row row, Py_ssize_t index, const void* window, int wi
     if row.position_ids:
         row.position_ids += index * row.seq_len
     if row.segment_ends:
-        row.segment_ends += index * ((row.seq_len + 7) // 8)
-    if uses_avx2:
-        at = assemble_avx2(&row, window, width)
-    if width == 2:
-        return assemble_portably(row, <const uint16_t*>window, at)
-    return assemble_portably(row, <const uint32_t*>window, at)
-
-
-cdef int width_of(const uint8_t[:, ::1] windows, int64_t seq_len) except -1:
-    cdef Py_ssize_t width = windows.shape[1] // (seq_len + 1)
-    require(
-        width in (2, 4) and windows.shape[1] == width * (seq_len + 1),
-        "a window is seq_len + 1 tokens of 2 or 4 bytes",
-    )
-    return width
+        row.segment_ends += index * marks_bytes(row.seq_len)
+    if by_delimiter:
+        largest = assemble_by_delimiter(row, tokens, width)
+    else:
+        largest = assemble_by_ends(row, tokens, width, marks)
+    if marks and row.targets:
+        drop_targets(row.targets, marks + plane_bytes(row.seq_len), row.seq_len)
+    if row.segment_ends:
+        complete_marks(row, marks, by_delimiter)
+    return largest
 
 
 @cython.final
@@ -130,12 +183,12 @@ cdef int width_of(const uint8_t[:, ::1] windows, int64_t seq_len) except -1:
 cdef class Assembly:
     """The outputs of one batch, any of which may be None, and the rule that fills them.
 
-    `segment_ends` gets a bit for each position, set where the next token starts a segment.
+    `marks` gets the complete marks of each row, with all that the delimiter has decided.
     """
 
     cdef Row first_row
     cdef Py_ssize_t num_rows
-    cdef Held input_ids, targets, segment_ids, position_ids, segment_ends
+    cdef Held input_ids, targets, segment_ids, position_ids, marks
 
     def __cinit__(
         self,
@@ -148,7 +201,7 @@ cdef class Assembly:
         targets,
         segment_ids,
         position_ids,
-        segment_ends,
+        marks,
     ):
         require(num_rows >= 0, "num_rows must not be negative")
         require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
@@ -158,30 +211,40 @@ cdef class Assembly:
         self.targets = hold_output(targets, sizeof(int64_t), num_rows, seq_len)
         self.segment_ids = hold_output(segment_ids, sizeof(int32_t), num_rows, seq_len)
         self.position_ids = hold_output(position_ids, sizeof(int64_t), num_rows, seq_len)
-        self.segment_ends = hold_output(segment_ends, 1, num_rows, (seq_len + 7) // 8)
+        self.marks = hold_output(marks, 1, num_rows, marks_bytes(seq_len))
         self.first_row = Row(
             <int64_t*>self.input_ids.view.buf,
             <int64_t*>self.targets.view.buf,
             <int32_t*>self.segment_ids.view.buf,
             <int64_t*>self.position_ids.view.buf,
-            <uint8_t*>self.segment_ends.view.buf,
+            <uint8_t*>self.marks.view.buf,
             seq_len,
             delimiter,
             delimiter_opens,
             ignore_boundary_targets,
         )
 
-    def fill(self, const uint8_t[:, ::1] windows not None, const int64_t[::1] rows not None):
-        """Assemble row `rows[i]` from the bytes of `windows[i]`."""
-        cdef int width = width_of(windows, self.first_row.seq_len)
-        cdef Py_ssize_t i
-        cdef int64_t row
-        require(rows.shape[0] == windows.shape[0], "there must be a row for each window")
-        require(<size_t>&windows[0, 0] % width == 0 if rows.shape[0] else True, "windows misalign")
+    def fill(self, rows, tokens, marks):
+        """Assemble row `rows[i]` from `tokens[i]`, which is bytes, and from `marks[i]` if any."""
+        cdef Held held_rows = hold_numbers(rows), held_tokens = hold(tokens, 2, 1, 0)
+        cdef int64_t row, seq_len = self.first_row.seq_len
+        cdef Py_ssize_t i, count = held_rows.view.shape[0], row_bytes = held_tokens.view.shape[1]
+        cdef Held held_marks = hold_rows(marks, 1, count, marks_bytes(seq_len), 0)
+        cdef const uint8_t* first_token = <const uint8_t*>held_tokens.view.buf
+        cdef int width = 2 if row_bytes == 2 * (seq_len + 1) else 4
+        require(row_bytes == width * (seq_len + 1), "a row is seq_len + 1 tokens of 2 or 4 bytes")
+        require(held_tokens.view.shape[0] == count, "there must be tokens for each row")
+        require(count == 0 or <size_t>first_token % width == 0, "the tokens must be aligned")
         with nogil:
-            for i in range(rows.shape[0]):
-                row = rows[i]
+            for i in range(count):
+                row = (<const int64_t*>held_rows.view.buf)[i]
                 if not 0 <= row < self.num_rows:
                     with gil:
                         raise IndexError(f"row {row} is out of range for {self.num_rows} rows")
-                assemble_row(self.first_row, row, &windows[i, 0], width)
+                assemble_row(
+                    self.first_row,
+                    row,
+                    first_token + i * row_bytes,
+                    width,
+                    marks_of_row(<const uint8_t*>held_marks.view.buf, i, seq_len),
+                )

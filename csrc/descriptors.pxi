@@ -35,11 +35,13 @@ cdef enum Outcome:  # positive outcomes are values of errno
     BAD_ID = -3
     BAD_PLACE = -4
     NOT_CACHED = -5
+    NO_MEMORY = -6
 
 cdef struct File:
     const char* path
     int64_t size_bytes
     int64_t header_bytes
+    int64_t num_tokens
     int64_t head_bytes  # of the first tokens, which `head_checksum` covers
     uint64_t head_checksum
     int item_bytes
@@ -76,7 +78,7 @@ cdef uint64_t checksum_of(const uint8_t* data, Py_ssize_t num_bytes) noexcept no
 
 
 def checksum(bytes data not None):
-    """The checksum by which a reader knows a file's first tokens again."""
+    """The checksum by which a reader recognizes a file's first tokens."""
     return checksum_of(<const uint8_t*><const char*>data, len(data))
 
 
@@ -116,7 +118,7 @@ cdef int open_unchanged(const File* file, int* descriptor) noexcept nogil:
             break
         if errno != EINTR:
             return errno
-    fcntl(descriptor[0], F_SETFL, 0)  # a file system that honours the flag may refuse to wait
+    fcntl(descriptor[0], F_SETFL, 0)  # with the flag on, some file systems fail slow reads
     expect_random_reads(descriptor[0])
     outcome = check_unchanged(file, descriptor[0])
     if outcome != OK:
@@ -146,7 +148,10 @@ cdef bint close_idle_files(int first_slot) noexcept nogil:
 
 
 cdef bint give_way() noexcept nogil:
-    """The trainer needs more than its share of descriptors. False if we have none left to give."""
+    """The process is out of descriptors: close the idle ones and halve the ring.
+
+    False if that frees nothing.
+    """
     global ring_size
     lock_ring()
     cdef bint has_given = close_idle_files(0) or ring_size > 1
@@ -190,7 +195,7 @@ cdef int acquire(File* file, int* descriptor) noexcept nogil:
     if outcome != OK:
         return outcome
     lock_ring()
-    if file.slot < 0:  # else another thread was quicker, and this descriptor serves one read
+    if file.slot < 0:  # if another thread has opened it meanwhile, `release` closes ours
         evicted = admit(file, descriptor[0])
     unlock_ring()
     if evicted >= 0:

@@ -1,10 +1,7 @@
-# Reading many windows, as they are or straight on into the fields of a batch.
+# Reading the pieces of a plan: into compact rows, or straight on into the fields of a batch.
 #
 # Files are read, not mapped: a cold map fetches many times the bytes that it needs, grows the
 # resident size, and turns an I/O error into SIGBUS.
-
-from libc.errno cimport ENOMEM
-
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_t:
@@ -16,120 +13,169 @@ cdef enum:
     MAX_THREADS = 256
     MAX_HINTS = 256
 
-cdef struct Share:  # one thread's rows of a call
+cdef struct Job:  # what one call reads, and where it goes
     File* files
     Py_ssize_t num_files
-    const int64_t* file_of_row
-    const int64_t* offset_of_row
-    int64_t window_tokens
+    Py_ssize_t num_pieces
+    const int64_t* row_of_piece
+    const int64_t* file_of_piece
+    const int64_t* offset_of_piece
+    const int64_t* length_of_piece
+    const char** fetched  # for each piece, its bytes if they are in memory already; or NULL
+    const uint8_t* marks  # or NULL
+    int64_t seq_len
     int width
-    uint8_t* windows  # where the windows stay, or NULL
-    const Row* first_row  # where their fields go, or NULL
-    Py_ssize_t row  # the next to read; after a failure, the one that failed
+    uint8_t* tokens  # the compact rows, or NULL
+    const Row* first_row  # the fields, or NULL
+
+cdef struct Share:  # one thread's rows of a job
+    const Job* job
+    Py_ssize_t row  # the next to read
     Py_ssize_t stop
-    Py_ssize_t hinted_stop
+    Py_ssize_t piece  # the next to read; after a failure, the one that failed
+    Py_ssize_t hinted_stop  # the system has been told of the pieces before this one
     bint stops_at_miss
     int outcome
     int64_t bad_index
     bint has_thread
     pthread_t thread
 
-
-cdef inline File* place_of(const Share* share, Py_ssize_t row, int64_t* offset) noexcept nogil:
-    """The file of a row and its offset in bytes, or NULL if there is no such window."""
-    cdef int64_t index = share.file_of_row[row]
-    cdef int64_t token = share.offset_of_row[row]
-    if not 0 <= index < share.num_files:
-        return NULL
-    cdef File* file = &share.files[index]
-    cdef int64_t num_tokens = (file.size_bytes - file.header_bytes) // file.item_bytes
-    if not 0 <= token <= num_tokens - share.window_tokens:
-        return NULL
-    offset[0] = file.header_bytes + token * file.item_bytes
-    return file
+cdef struct Place:  # of a piece
+    File* file
+    int64_t length  # in tokens
+    int64_t offset_bytes
+    int64_t num_bytes
 
 
-cdef void hint_rows_ahead(Share* share) noexcept nogil:
-    """Have the disk fetch the next rows all at once: no more than can keep their files open."""
-    cdef Py_ssize_t row
-    cdef int64_t offset
+cdef inline bint find_place(const Job* job, Py_ssize_t piece, Place* place) noexcept nogil:
+    """False if the piece does not lie within a file."""
+    cdef int64_t index = job.file_of_piece[piece]
+    cdef int64_t token = job.offset_of_piece[piece]
+    place.length = job.length_of_piece[piece]
+    if not 0 <= index < job.num_files or place.length < 0:
+        return False
+    cdef File* file = &job.files[index]
+    if not 0 <= token <= file.num_tokens - place.length:
+        return False
+    place.file = file
+    place.offset_bytes = file.header_bytes + token * file.item_bytes
+    place.num_bytes = place.length * file.item_bytes
+    return True
+
+
+cdef Py_ssize_t first_piece_of(const Job* job, Py_ssize_t row) noexcept nogil:
+    cdef Py_ssize_t middle, low = 0, high = job.num_pieces
+    while low < high:
+        middle = (low + high) // 2
+        if job.row_of_piece[middle] < row:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef void hint_pieces_ahead(Share* share) noexcept nogil:
+    """Tell the system of the next pieces, so that the disk fetches them all at once.
+
+    Their files must still be open when they are read, so the ring's size limits their number.
+    """
+    cdef const Job* job = share.job
+    cdef Py_ssize_t piece, most = min(<int>MAX_HINTS, ring_size // 4)
+    cdef Place place
     cdef int descriptor
-    cdef File* file
-    share.hinted_stop = min(share.stop, share.row + 1 + min(<int>MAX_HINTS, ring_size // 4))
-    for row in range(share.row + 1, share.hinted_stop):
-        file = place_of(share, row, &offset)
-        if file and acquire(file, &descriptor) == OK:
-            expect_read(descriptor, share.window_tokens * file.item_bytes, offset)
-            release(file, descriptor)
+    share.hinted_stop = min(first_piece_of(job, share.stop), share.piece + 1 + most)
+    for piece in range(share.piece + 1, share.hinted_stop):
+        if job.fetched and job.fetched[piece]:
+            continue
+        if find_place(job, piece, &place) and acquire(place.file, &descriptor) == OK:
+            expect_read(descriptor, place.num_bytes, place.offset_bytes)
+            release(place.file, descriptor)
 
 
-cdef int read_items(Share* share, File* file, int64_t offset, void* items) noexcept nogil:
+cdef int read_piece(Share* share, const Place* place, void* items) noexcept nogil:
     cdef int descriptor
-    cdef int outcome = acquire(file, &descriptor)
+    if share.job.fetched and share.job.fetched[share.piece]:
+        memcpy(items, share.job.fetched[share.piece], place.num_bytes)
+        return OK
+    cdef int outcome = acquire(place.file, &descriptor)
     if outcome != OK:
         return outcome
-    cdef int64_t num_bytes = share.window_tokens * file.item_bytes
     # A hint costs a system call even for cached data, so hints start at the first miss.
-    if share.row < share.hinted_stop:
-        outcome = read_fully(descriptor, items, num_bytes, offset)
-    elif read_if_cached(descriptor, items, num_bytes, offset):
+    if share.piece < share.hinted_stop:
+        outcome = read_fully(descriptor, items, place.num_bytes, place.offset_bytes)
+    elif read_if_cached(descriptor, items, place.num_bytes, place.offset_bytes):
         outcome = OK
     elif share.stops_at_miss:
         outcome = NOT_CACHED
     else:
-        hint_rows_ahead(share)
-        outcome = read_fully(descriptor, items, num_bytes, offset)
-    release(file, descriptor)
+        hint_pieces_ahead(share)
+        outcome = read_fully(descriptor, items, place.num_bytes, place.offset_bytes)
+    release(place.file, descriptor)
     return outcome
 
 
-cdef inline uint32_t assemble_if_wanted(const Share* share, const void* window) noexcept nogil:
-    if not share.first_row:
+cdef inline uint32_t assemble_if_wanted(const Share* share, const void* tokens) noexcept nogil:
+    cdef const Job* job = share.job
+    if not job.first_row:
         return 0
-    return assemble_row(share.first_row[0], share.row, window, share.width)
+    cdef const uint8_t* marks = marks_of_row(job.marks, share.row, job.seq_len)
+    return assemble_row(job.first_row[0], share.row, tokens, job.width, marks)
 
 
-cdef int read_row(Share* share, void* window, void* scratch) noexcept nogil:
-    cdef int64_t offset
-    cdef File* file = place_of(share, share.row, &offset)
-    if not file:
-        return BAD_PLACE
-    cdef void* items = window if file.item_bytes == share.width else scratch
-    cdef int outcome = read_items(share, file, offset, items)
-    if outcome != OK:
-        return outcome
-    # Assembly finds the largest id on its way, so most windows need no pass of their own.
-    if share.first_row and items == window and not file.is_swapped:
-        if assemble_if_wanted(share, window) < file.id_limit:
-            return OK
-    share.bad_index = convert(file, items, share.window_tokens, window, share.width)
-    if share.bad_index >= 0:
-        return BAD_ID
-    assemble_if_wanted(share, window)
+cdef int read_row(Share* share, uint8_t* tokens, void* scratch) noexcept nogil:
+    """Lay the row's pieces end to end in `tokens`, fill the rest with zeros, and assemble it."""
+    cdef const Job* job = share.job
+    cdef int64_t room = job.seq_len + 1
+    cdef uint8_t* free_space = tokens
+    cdef Place place
+    cdef void* items
+    cdef bint is_window, is_assembled = False
+    cdef int outcome
+    while share.piece < job.num_pieces and job.row_of_piece[share.piece] == share.row:
+        if not find_place(job, share.piece, &place) or place.length > room:
+            return BAD_PLACE
+        items = free_space if place.file.item_bytes == job.width else scratch
+        outcome = read_piece(share, &place, items)
+        if outcome != OK:
+            return outcome
+        # The fast case is a whole window. Assembly finds its largest id on the way, which saves
+        # the pass that `convert` makes to check the ids.
+        is_window = place.length > job.seq_len and items == tokens and not place.file.is_swapped
+        is_assembled = (
+            is_window and job.first_row and assemble_if_wanted(share, tokens) < place.file.id_limit
+        )
+        if not is_assembled:
+            share.bad_index = convert(place.file, items, place.length, free_space, job.width)
+            if share.bad_index >= 0:
+                return BAD_ID
+        free_space += place.length * job.width
+        room -= place.length
+        share.piece += 1
+    if not is_assembled:
+        memset(free_space, 0, room * job.width)
+        assemble_if_wanted(share, tokens)
     return OK
 
 
 cdef void* read_share(void* argument) noexcept nogil:
     cdef Share* share = <Share*>argument
-    cdef int64_t window_bytes = share.window_tokens * share.width
-    cdef int64_t scratch_bytes = share.window_tokens * sizeof(uint64_t)
-    cdef uint8_t* scratch = <uint8_t*>malloc(scratch_bytes + CACHE_LINE + window_bytes)
+    cdef const Job* job = share.job
+    cdef int64_t row_bytes = (job.seq_len + 1) * job.width
+    cdef int64_t scratch_bytes = (job.seq_len + 1) * sizeof(uint64_t)
+    cdef uint8_t* scratch = <uint8_t*>malloc(scratch_bytes + CACHE_LINE + row_bytes)
+    share.piece = first_piece_of(job, share.row)
     if not scratch:
-        share.outcome = ENOMEM
+        share.outcome = NO_MEMORY
         return NULL
-    # Without `windows`, every row passes through this one place, which stays in the cache.
-    cdef uint8_t* window = scratch + scratch_bytes
-    window += -<size_t>window % CACHE_LINE
+    # If no compact rows are wanted, every row passes through this buffer, which stays in the cache.
+    cdef uint8_t* tokens = scratch + scratch_bytes
+    tokens += -<size_t>tokens % CACHE_LINE
     while share.row < share.stop:
-        if share.windows:
-            window = share.windows + share.row * window_bytes
-        if share.file_of_row[share.row] == -1:
-            memset(window, 0, window_bytes)
-            assemble_if_wanted(share, window)
-        else:
-            share.outcome = read_row(share, window, scratch)
-            if share.outcome != OK:
-                break
+        if job.tokens:
+            tokens = job.tokens + share.row * row_bytes
+        share.outcome = read_row(share, tokens, scratch)
+        if share.outcome != OK:
+            break
         share.row += 1
     free(scratch)
     return NULL
@@ -159,7 +205,7 @@ cdef void read_in_threads(Share* whole, int num_threads) noexcept nogil:
 
 
 cdef void read_cached_rows(Share* whole) noexcept nogil:
-    """Read up to the first row that would have to wait."""
+    """Read up to the first row that is not in the page cache."""
     whole.stops_at_miss = True
     read_share(whole)
     whole.stops_at_miss = False
@@ -170,15 +216,14 @@ cdef void read_cached_rows(Share* whole) noexcept nogil:
 @cython.final
 @cython.auto_pickle(False)
 cdef class FileTable:
-    """Token files to read windows from, in tokens of `width` bytes. It opens them on demand.
+    """Token files to read rows from, in tokens of `width` bytes. It opens them on demand.
 
-    Each of `entries` is (path, size_bytes, header_bytes, head_bytes, head_checksum, item_bytes,
-    is_swapped, id_limit).
+    Each of `entries` has the attributes of a `FileEntry` of tokens/reader.py.
     """
 
     cdef File* files
     cdef Py_ssize_t num_files
-    cdef list paths  # owns what the files point to
+    cdef list paths  # keeps alive the bytes that each `File.path` points to
     cdef int64_t seq_len
     cdef int width
 
@@ -193,10 +238,10 @@ cdef class FileTable:
             raise MemoryError()
         for entry in entries:
             file = &self.files[self.num_files]
-            (
-                path, file.size_bytes, file.header_bytes, file.head_bytes, file.head_checksum,
-                file.item_bytes, file.is_swapped, file.id_limit,
-            ) = entry
+            path, file.size_bytes = entry.path, entry.size_bytes
+            file.header_bytes, file.item_bytes = entry.header_bytes, entry.item_bytes
+            file.head_bytes, file.head_checksum = entry.head_bytes, entry.head_checksum
+            file.is_swapped, file.id_limit = entry.is_swapped, entry.id_limit
             require(path is not None and 0 not in path, "a path must be bytes other than NUL")
             require(file.item_bytes in (1, 2, 4, 8), "item_bytes must be 1, 2, 4 or 8")
             require(0 <= file.header_bytes <= file.size_bytes, "the header must be in the file")
@@ -204,6 +249,7 @@ cdef class FileTable:
             require(file.id_limit <= 1ULL << 8 * width, "every id must fit in the width")
             self.paths.append(path)
             file.path = path
+            file.num_tokens = (file.size_bytes - file.header_bytes) // file.item_bytes
             file.slot = -1
             self.num_files += 1
         with nogil:
@@ -215,45 +261,113 @@ cdef class FileTable:
             forget(&self.files[i])
         free(self.files)
 
-    def read(self, files, offsets, windows, Assembly assembly, int num_threads, bint cached_first):
-        """Read each row's window into `windows` and `assembly`, either of which may be None.
+    def read(
+        self,
+        plan,
+        Assembly assembly=None,
+        tokens=None,
+        int num_threads=1,
+        list fetched=None,
+        bint cached_first=True,
+    ):
+        """Read the rows of a `Plan` into the fields of `assembly`, or into `tokens`, or both.
 
-        File -1 gives zeros. Returns None, or (row, cause, detail) for the first row that failed:
-        "short", "changed", "id" with the index in the window, or "errno" with its value.
-        With `cached_first`, threads start only at the first window that is not in the page cache.
+        `fetched` may give, for each piece, the bytes that are stored for it, or None to have it
+        read from its local file. With `cached_first`, threads start only at the first piece that
+        is not in the page cache. It returns None, or (piece, cause, detail) for the first piece
+        that failed: "short", "changed", "id" with its index in the piece, or "errno" with a value.
         """
-        cdef Held held_files = hold_numbers(files), held_offsets = hold_numbers(offsets)
-        cdef Py_ssize_t num_rows = held_files.view.shape[0]
-        cdef Held held_windows = hold_output(windows, 1, num_rows, (self.seq_len + 1) * self.width)
-        cdef Share whole
-        memset(&whole, 0, sizeof(whole))
-        whole.windows = <uint8_t*>held_windows.view.buf
-        require(held_offsets.view.shape[0] == num_rows, "there must be an offset for each file")
+        source, _, row, file, offset, length, marks = plan
+        cdef Py_ssize_t num_rows = len(source)
+        cdef Held rows = hold_numbers(row), files = hold_numbers(file)
+        cdef Held offsets = hold_numbers(offset), lengths = hold_numbers(length)
+        cdef Held held_marks = hold_rows(marks, 1, num_rows, marks_bytes(self.seq_len), 0)
+        cdef Held held_tokens = hold_output(tokens, 1, num_rows, (self.seq_len + 1) * self.width)
+        cdef Job job = Job(
+            files=self.files,
+            num_files=self.num_files,
+            num_pieces=rows.view.shape[0],
+            row_of_piece=<const int64_t*>rows.view.buf,
+            file_of_piece=<const int64_t*>files.view.buf,
+            offset_of_piece=<const int64_t*>offsets.view.buf,
+            length_of_piece=<const int64_t*>lengths.view.buf,
+            fetched=NULL,
+            marks=<const uint8_t*>held_marks.view.buf,
+            seq_len=self.seq_len,
+            width=self.width,
+            tokens=<uint8_t*>held_tokens.view.buf,
+            first_row=NULL,
+        )
+        require(
+            job.num_pieces == files.view.shape[0] == offsets.view.shape[0] == lengths.view.shape[0],
+            "each piece must have a row, a file, an offset and a length",
+        )
+        require(are_rising_rows(&job, num_rows), "the pieces must be in the order of their rows")
         require(num_threads > 0, "num_threads must be positive")
-        require(<size_t>whole.windows % self.width == 0, "windows misalign")
+        require(<size_t>job.tokens % self.width == 0, "the tokens must be aligned")
         if assembly is not None:
             require(
                 assembly.num_rows == num_rows and assembly.first_row.seq_len == self.seq_len,
                 "the assembly must have these rows and this seq_len",
             )
-            whole.first_row = &assembly.first_row
+            job.first_row = &assembly.first_row
         if num_rows == 0:
             return None
-        whole.files, whole.num_files = self.files, self.num_files
-        whole.file_of_row = <const int64_t*>held_files.view.buf
-        whole.offset_of_row = <const int64_t*>held_offsets.view.buf
-        whole.stop, whole.window_tokens, whole.width = num_rows, self.seq_len + 1, self.width
+        cdef Share whole
+        memset(&whole, 0, sizeof(whole))
+        whole.job, whole.stop = &job, num_rows
+        cdef tuple kept = None if fetched is None else tuple(fetched)
+        if kept is not None:
+            job.fetched = pointers_to_fetched(&job, kept)
         with nogil:
             if cached_first and num_threads > 1:
                 read_cached_rows(&whole)
             if whole.outcome == OK:
                 read_in_threads(&whole, num_threads)
-        if whole.outcome == OK:
-            return None
-        if whole.outcome == BAD_PLACE:
-            raise IndexError(f"file {files[whole.row]} has no window at {offsets[whole.row]}")
-        if whole.outcome == BAD_ID:
-            return whole.row, "id", whole.bad_index
-        if whole.outcome < 0:
-            return whole.row, "short" if whole.outcome == SHORT_READ else "changed", 0
-        return whole.row, "errno", whole.outcome
+        free(job.fetched)
+        return failure_of(&whole)
+
+
+cdef bint are_rising_rows(const Job* job, Py_ssize_t num_rows) noexcept:
+    cdef int64_t row = 0
+    cdef Py_ssize_t piece
+    for piece in range(job.num_pieces):
+        if not row <= job.row_of_piece[piece] < num_rows:
+            return False
+        row = job.row_of_piece[piece]
+    return True
+
+
+cdef const char** pointers_to_fetched(const Job* job, tuple fetched) except NULL:
+    cdef Place place
+    cdef Py_ssize_t piece
+    require(len(fetched) == job.num_pieces, "fetched must have an entry for each piece")
+    for piece, data in enumerate(fetched):
+        if data is not None:
+            require(type(data) is bytes and find_place(job, piece, &place), "no such piece")
+            require(len(data) == place.num_bytes, "what is fetched must have its piece's size")
+    cdef const char** pointers = <const char**>calloc(job.num_pieces + 1, sizeof(char*))
+    if not pointers:
+        raise MemoryError()
+    for piece, data in enumerate(fetched):
+        if data is not None:
+            pointers[piece] = <bytes>data
+    return pointers
+
+
+cdef failure_of(const Share* share):
+    cdef const Job* job = share.job
+    if share.outcome == OK:
+        return None
+    if share.outcome == NO_MEMORY:
+        raise MemoryError()
+    if share.outcome == BAD_PLACE:
+        raise IndexError(
+            f"{job.length_of_piece[share.piece]} tokens at {job.offset_of_piece[share.piece]} are "
+            f"not in file {job.file_of_piece[share.piece]}, or do not fit in their row"
+        )
+    if share.outcome == BAD_ID:
+        return share.piece, "id", share.bad_index
+    if share.outcome < 0:
+        return share.piece, "short" if share.outcome == SHORT_READ else "changed", 0
+    return share.piece, "errno", share.outcome

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .errors import StateError as StateError
     from .errors import TextFileError as TextFileError
     from .errors import TokenFileError as TokenFileError
-    from .files.token_file import TokenFile as TokenFile
+    from .formats.token_file import TokenFile as TokenFile
     from .order.permutation import Permutation as Permutation
     from .ownership import PPRankOwnedSampler as PPRankOwnedSampler
     from .ownership import mpipe_owned_micros as mpipe_owned_micros
@@ -59,7 +59,7 @@ _MODULE_OF = {
     "StateError": "errors",
     "TextFileError": "errors",
     "TokenFileError": "errors",
-    "TokenFile": "files.token_file",
+    "TokenFile": "formats.token_file",
     "Permutation": "order.permutation",
     "PPRankOwnedSampler": "ownership",
     "mpipe_owned_micros": "ownership",

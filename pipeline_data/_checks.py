@@ -1,15 +1,18 @@
-"""Argument checks that all parts share. An error gives the rule, then the value."""
+"""Argument checks that all parts share. Each error states the rule and the value that broke it."""
 
 import difflib
 import math
 import numbers
 import operator
+import re
 from collections.abc import Collection, Sequence
+from decimal import Decimal
 from typing import Any
 
 INT64_MAX = 2**63 - 1
 
 _MOST_LISTED = 5
+_NUMBER = re.compile(r"[+-]?\d+(_\d+)*(?P<fraction>\.\d+)?(?P<exponent>[eE][+-]?\d{1,2})?")
 
 
 def integer(
@@ -52,8 +55,17 @@ def amount(name: str, value: Any, *, error: type[Exception] = ValueError) -> int
     return number
 
 
+def parse_number(text: str) -> int | float | None:
+    """The number that a person has typed, or None. 1000, 1_000 and 1e3 are ints; 1.000 is not."""
+    if not (match := _NUMBER.fullmatch(text.strip())):
+        return None
+    exact = Decimal(match[0])
+    is_whole = exact == int(exact) and (match["exponent"] or not match["fraction"])
+    return int(exact) if is_whole else float(exact)
+
+
 def flag(name: str, value: Any) -> bool:
-    """`value` as a bool. The string "false" would be true, so no string passes."""
+    """`value` as a bool. Strings are refused, because `bool("false")` is true."""
     if value not in (True, False):
         raise TypeError(f"{name} must be true or false, not {value!r}.")
     return bool(value)

@@ -21,7 +21,7 @@ def checked_device(device: str | int | torch.device) -> torch.device:
 
 
 def to_device(data: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy to CUDA runs on the current stream, from a pinned buffer that torch holds for it."""
+    """A copy to CUDA runs on the current stream. torch keeps its pinned buffer until it is done."""
     tensor = data if isinstance(data, torch.Tensor) else torch.from_numpy(data)
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -29,7 +29,7 @@ def to_device(data: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.
 
 
 class SideStream:
-    """Copies to a GPU beside the trainer's kernels. For any other device it only moves."""
+    """Copies to a GPU on a stream of its own, while the trainer computes."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -48,7 +48,7 @@ class SideStream:
             self._stream.synchronize()
 
     def hand_over(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Keep the memory of `tensors` from later copies while the current stream reads it."""
+        """Tell torch not to reuse the memory of `tensors` while the current stream may read it."""
         if self._stream is not None:
             for tensor in tensors:
                 tensor.record_stream(torch.cuda.current_stream(self._device))

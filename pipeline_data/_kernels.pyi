@@ -1,9 +1,11 @@
 from array import array
+from collections.abc import Sequence
 from typing import Any, Self, final
 
 from numpy.typing import NDArray
 
 _Array = NDArray[Any]
+_Numbers = _Array | array[int]
 
 SOURCE_DIGEST: str
 INSTRUCTION_SETS: tuple[str, ...]
@@ -27,24 +29,31 @@ def pcg64_draws(
     earlier: _Array,
 ) -> None: ...
 def segment_bounds(
-    segment_ends: _Array, is_counted: _Array, micro_batch_size: int, cu_seqlens: _Array | None
+    marks: _Array, seq_len: int, columns: _Array, micro_batch_size: int, cu_seqlens: _Array | None
 ) -> list[tuple[int, int, int]]: ...
 def use_instruction_set(name: str) -> None: ...
 def checksum(data: bytes) -> int: ...
 
 @final
-class Order:
+class Schedule:
     def __new__(
         cls,
         sources: _Array,
-        files: _Array,
-        seq_len: int,
         rows_key: int,
         stretches: tuple[tuple[int, int, int, _Array, _Array], ...],
         num_steps: int,
         num_samples: int,
     ) -> Self: ...
-    def locate(self, step: object, rows: object) -> list[array[int]] | None: ...
+    def draws(
+        self, step: object, rows: object
+    ) -> tuple[array[int], array[int], array[int]] | None: ...
+
+@final
+class WindowTable:
+    def __new__(cls, first_windows: _Array, spans: _Array, seq_len: int) -> Self: ...
+    def pieces(
+        self, sources: _Numbers, numbers: _Numbers
+    ) -> tuple[array[int], array[int], array[int], array[int]]: ...
 
 @final
 class Assembly:
@@ -59,24 +68,19 @@ class Assembly:
         targets: _Array | None,
         segment_ids: _Array | None,
         position_ids: _Array | None,
-        segment_ends: _Array | None,
+        marks: _Array | None,
     ) -> Self: ...
-    def fill(self, windows: _Array, rows: _Array) -> None: ...
+    def fill(self, rows: _Numbers, tokens: _Array, marks: _Array | None) -> None: ...
 
 @final
 class FileTable:
-    def __new__(
-        cls,
-        entries: tuple[tuple[bytes, int, int, int, int, int, bool, int], ...],
-        seq_len: int,
-        width: int,
-    ) -> Self: ...
+    def __new__(cls, entries: tuple[Any, ...], seq_len: int, width: int) -> Self: ...
     def read(
         self,
-        files: _Array | array[int],
-        offsets: _Array | array[int],
-        windows: _Array | None,
-        assembly: Assembly | None,
-        num_threads: int,
-        cached_first: bool,
+        plan: Sequence[Any],
+        assembly: Assembly | None = None,
+        tokens: _Array | None = None,
+        num_threads: int = 1,
+        fetched: list[bytes | None] | None = None,
+        cached_first: bool = True,
     ) -> tuple[int, str, int] | None: ...

@@ -40,16 +40,3 @@ def refuse_newer(version: int, own_version: int) -> None:
 
 def count(state: Mapping[str, Any], key: str) -> int:
     return _checks.integer(f"The state's {key}", state[key], error=StateError)
-
-
-def continues(saved_epoch: int | None, given_epoch: int | None) -> bool:
-    """Whether a loaded position still holds. An epoch is None if `set_epoch` has named none."""
-    if saved_epoch is None or given_epoch is None:
-        return True
-    if given_epoch < saved_epoch:
-        raise StateError(
-            f"The loaded state is from epoch {saved_epoch}, but set_epoch was given {given_epoch}, "
-            f"which would repeat data. Resume with set_epoch({saved_epoch}), or with "
-            f"set_epoch({saved_epoch + 1}) if the state was saved after that epoch's loop."
-        )
-    return given_epoch == saved_epoch

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import _checks, _states
+from ._epochs import Bookmark
 from ._states import State
 from .errors import RecipeError, StateError
 
@@ -70,6 +71,17 @@ class PPRankOwnedSampler:
     A step is the base's next `pp_micro_batch_num * micro_batch_size` indices, micro-batch after
     micro-batch. A last incomplete step is dropped. To resume, a base without `state_dict` is
     replayed, so it must repeat its order.
+
+    Args:
+        base_sampler: Gives every PP rank of one DP rank the same indices.
+        owned_micros: The numbers of this rank's micro-batches, from `mpipe_owned_micros`.
+        micro_batch_size: The indices of a micro-batch.
+        pp_micro_batch_num: The micro-batches of a step, over all PP ranks.
+
+    Example:
+        >>> owned = mpipe_owned_micros(pp_size=2, micro_batch_num=2, pp_rank=1)
+        >>> list(PPRankOwnedSampler(range(9), owned, micro_batch_size=2, pp_micro_batch_num=2))
+        [2, 3, 6, 7]
     """
 
     def __init__(
@@ -96,8 +108,12 @@ class PPRankOwnedSampler:
         if len(set(self.owned_micros)) < len(self.owned_micros):
             raise ValueError(f"owned_micros must not repeat a number, but is {self.owned_micros}.")
         self._epoch: int | None = None
-        self._loaded: _Progress | None = None
-        self._progress = _Progress(None)
+        self._bookmark: Bookmark[_Progress] = Bookmark()
+
+    @property
+    def given_epoch(self) -> int | None:
+        """The epoch that `set_epoch` has chosen, if it has."""
+        return self._epoch
 
     def __len__(self) -> int:
         if not self.owned_micros:
@@ -109,26 +125,22 @@ class PPRankOwnedSampler:
         if hasattr(self.base, "set_epoch"):
             before = _int_or(getattr(self.base, "epoch", None), self._epoch)
             self.base.set_epoch(epoch)
-            # A base that starts at an offset may stay where it is.
+            # Ask the base, because one that starts at an offset may stay in a later epoch.
             self._epoch = _int_or(getattr(self.base, "epoch", None), epoch)
             if self._epoch != before:
-                self._progress = _Progress(self._epoch)
+                self._bookmark.set_epoch(self._epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        # No generator: a loaded state is for this iterator, even if it is never advanced.
-        progress = _Progress(self._epoch)
-        if self._loaded and _states.continues(self._loaded.epoch, self._epoch):
-            progress = self._loaded
-            if self._epoch is not None:
-                progress.epoch = self._epoch
-            elif progress.epoch is not None and hasattr(self.base, "set_epoch"):
-                self.base.set_epoch(progress.epoch)
-        self._loaded, self._progress = None, progress
-        # An idle rank leaves the base alone, which may be endless.
+        progress = self._bookmark.begin(self._epoch, _Progress(self._epoch))
+        if self._epoch is not None:
+            progress.epoch = self._epoch
+        elif progress.epoch is not None and hasattr(self.base, "set_epoch"):
+            self.base.set_epoch(progress.epoch)
+        # A rank that owns nothing must not read the base: on an endless one it would never return.
         return self._indices(iter(self.base), progress) if self.owned_micros else iter(())
 
     def state_dict(self) -> State:
-        progress = self._loaded or self._progress
+        progress = self._bookmark.place or _Progress(self._epoch)
         state = self._describe(progress)
         if hasattr(self.base, "state_dict") and not progress.needs_replay:
             state["base"] = copy.deepcopy(self.base.state_dict())
@@ -159,7 +171,8 @@ class PPRankOwnedSampler:
                 "Resume with the base that it was saved with."
             )
         pending = deque(state["pending"])
-        self._loaded = _Progress(epoch, steps_read, state["last_index"], pending, needs_replay)
+        last_index = state["last_index"]
+        self._bookmark.loaded = _Progress(epoch, steps_read, last_index, pending, needs_replay)
 
     def _describe(self, progress: _Progress) -> State:
         return {

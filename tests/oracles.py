@@ -101,20 +101,23 @@ def fields(windows, *, eot=None, bos=None, ignore_boundary_targets=False):
     """The four fields of windows `[rows, seq_len + 1]`."""
     assert eot is None or bos is None
     windows = np.asarray(windows).astype(np.int64)
-    input_ids, targets = windows[:, :-1].copy(), windows[:, 1:].copy()
-    target_opens = np.zeros(targets.shape, bool)  # the target belongs to another document
+    ends = np.zeros(windows[:, 1:].shape, bool)  # the next token belongs to another document
     if eot is not None:
-        target_opens = input_ids == eot
+        ends = windows[:, :-1] == eot
     if bos is not None:
-        target_opens = targets == bos
-    opens = np.zeros(targets.shape, bool)
-    opens[:, 1:] = target_opens[:, :-1]
-    columns = np.arange(targets.shape[1], dtype=np.int64)
-    if ignore_boundary_targets:
-        targets[target_opens] = -100
+        ends = windows[:, 1:] == bos
+    return marked_fields(windows, ends, ends & ignore_boundary_targets)
+
+
+def marked_fields(tokens, ends, no_target):
+    """The four fields, given the positions that end a segment and those without a target."""
+    tokens = np.asarray(tokens).astype(np.int64)
+    opens = np.zeros(ends.shape, bool)
+    opens[:, 1:] = ends[:, :-1]
+    columns = np.arange(ends.shape[1], dtype=np.int64)
     return {
-        "input_ids": input_ids,
-        "targets": targets,
+        "input_ids": tokens[:, :-1].copy(),
+        "targets": np.where(no_target, -100, tokens[:, 1:]),
         "segment_ids": opens.cumsum(axis=1, dtype=np.int32),
         "position_ids": columns - np.maximum.accumulate(opens * columns, axis=1),
     }

@@ -79,3 +79,17 @@ def test_a_choice_is_returned():
 
 def test_a_word_near_to_nothing_gets_no_offer():
     assert _checks.nearest("zebra", ["seq_len", "seed"]) == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        *[(text, 1000) for text in ("1000", " 1_000 ", "1e3", "+0.1E4")],
+        ("1.000", 1.0),  # in much of Europe that is a thousand, so it is no whole number
+        ("-2.5e-1", -0.25),
+        ("123456789012345678901e2", 12345678901234567890100),
+        *[(text, None) for text in ("", "1,000", "1__0", "inf", "nan", "0x10", "1e999")],
+    ],
+)
+def test_numbers_are_read_as_people_type_them(text, number):
+    assert repr(_checks.parse_number(text)) == repr(number)

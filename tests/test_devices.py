@@ -57,7 +57,7 @@ def test_copies_overtake_a_busy_trainer_and_reuse_no_memory_that_it_has_yet_to_r
     torch.ones(8, 1024, dtype=torch.int64, device="cuda").sum()  # loads the kernel, which waits
     for batch in loader:
         if batch.step == 5:
-            torch.cuda._sleep(BUSY_CYCLES)
+            torch.cuda._sleep(BUSY_CYCLES)  # noqa: SLF001
         sums.append(batch.input_ids.sum())
     assert not torch.cuda.current_stream().query()
     assert [int(total) for total in sums] == [stream.batch(s).input_ids.sum() for s in range(30)]

@@ -1,16 +1,21 @@
-"""Runs the examples of every page, in order, in an empty folder.
+"""Runs the examples of every page, in order, in an empty folder, and those of the docstrings.
 
 A `python` block is run; those that follow each other share one process. A block marked
 `file=NAME` is saved under that name. A block marked `sh run` is run by bash.
 """
 
+import doctest
+import inspect
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import pipeline_data
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("BUILD.md"), *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,3 +64,30 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+EXPORTS = {name: getattr(pipeline_data, name) for name in pipeline_data.__all__}
+CLASSES = [v for v in EXPORTS.values() if inspect.isclass(v) and not issubclass(v, Exception)]
+
+
+@pytest.mark.parametrize("kind", CLASSES, ids=lambda kind: kind.__name__)
+def test_a_public_class_explains_its_arguments_and_has_an_example_that_runs(
+    kind, tmp_path, monkeypatch
+):
+    explained = inspect.getdoc(kind).partition("Example:")[0]
+    for name in inspect.signature(kind).parameters:
+        assert name.startswith("_") or re.search(rf"^    (\w+, )*{name}[,:]", explained, re.M), name
+
+    monkeypatch.chdir(tmp_path)
+    for name, texts in {"web": ["w0", "w1", "w2"], "code": ["c0"]}.items():
+        np.save(f"{name}.npy", np.arange(1000))
+        Path(f"{name}.jsonl").write_text("".join(f'{{"text": "{text}"}}\n' for text in texts))
+    sources = [pipeline_data.Source("web", "web.npy")]
+    names = EXPORTS | {
+        "np": np,
+        "recipe": pipeline_data.Recipe(sources, seq_len=8, global_batch_size=4),
+        "context": pipeline_data.SourceContext(0, 0, 1, 0, 0, 0),
+    }
+    example = doctest.DocTestParser().get_doctest(kind.__doc__, names, kind.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed

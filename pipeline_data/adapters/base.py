@@ -3,9 +3,9 @@
 import copy
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .. import _checks, _states
 from .._states import State
@@ -18,7 +18,19 @@ STATE_KEY = "_adapter_state"
 
 @dataclass(frozen=True)
 class SourceContext:
-    """Who is reading. `num_workers=0`, loading in the main process, counts as one worker."""
+    """Tells an adapter which worker is reading, so that it can yield that worker's share.
+
+    Args:
+        epoch, seed: For adapters that shuffle.
+        rank, world_size: The DP rank and size.
+        worker_id, num_workers: Of the rank's `DataLoader`. `num_workers=0`, which loads in the
+            main process, counts as one worker.
+
+    Example:
+        >>> context = SourceContext(0, rank=1, world_size=4, worker_id=1, num_workers=2, seed=0)
+        >>> context.global_worker_id, context.global_worker_count
+        (3, 8)
+    """
 
     epoch: int
     rank: int
@@ -50,7 +62,25 @@ class SourceContext:
 
 
 class BaseSourceAdapter(ABC):
-    """A stream of samples that can go on after any of them. The adapter itself holds no place."""
+    """The base class for a stream of samples that can be resumed after any of them.
+
+    An adapter does not remember where it is. Instead, each sample carries the state from which
+    iteration goes on after it. A subclass defines the three abstract methods.
+
+    Example:
+        >>> class Count(BaseSourceAdapter):
+        ...     def initial_state(self):
+        ...         return {"next": 0}
+        ...
+        ...     def is_cycle_start_state(self, state):
+        ...         return self.normalize_state(state)["next"] == 0
+        ...
+        ...     def iter_samples(self, context, *, state=None):
+        ...         for n in range(self.normalize_state(state)["next"], 3):
+        ...             yield {"n": n, "_adapter_state": {"next": n + 1}}
+        >>> [sample["n"] for sample in Count().iter_samples(context, state={"next": 1})]
+        [1, 2]
+    """
 
     @abstractmethod
     def initial_state(self) -> State:
@@ -83,7 +113,13 @@ class BaseSourceAdapter(ABC):
 
 
 class ShardableSourceAdapter(BaseSourceAdapter):
-    """An adapter whose items are dealt round-robin to the workers of all ranks."""
+    """A base class with helpers that deal items round-robin to the workers of all ranks.
+
+    Example:
+        >>> second_of_three = SourceContext(0, 1, world_size=3, worker_id=0, num_workers=0, seed=0)
+        >>> ShardableSourceAdapter.shard_items(range(8), second_of_three)
+        [1, 4, 7]
+    """
 
     @staticmethod
     def is_assigned_index(index: int, context: SourceContext) -> bool:
@@ -108,27 +144,23 @@ class ShardableSourceAdapter(BaseSourceAdapter):
         return ordered[context.global_worker_id :: context.global_worker_count]
 
 
-class CheckedAdapter(BaseSourceAdapter):
-    """An adapter of this package: it refuses a foreign state at once, not at the first sample."""
+class StateRules(NamedTuple):
+    """What an adapter of this package demands of a state."""
 
-    _settings: tuple[str, ...]  # the keys of a state that must be those of the initial state
-    _counts: tuple[str, ...]  # the keys that count something
-    _cure: str  # for a state with other settings
+    settings: tuple[str, ...]  # these keys must have the values of the initial state
+    counts: tuple[str, ...]  # these must be whole numbers that are not negative
+    cure: str  # for a state with other settings
 
-    @abstractmethod
-    def _samples(self, context: SourceContext, state: State) -> Iterator[Sample]: ...
+    def checked(self, adapter: BaseSourceAdapter, state: State | None) -> State:
+        state = adapter.normalize_state(state)
+        _states.check(adapter, state, adapter.initial_state(), same=self.settings, cure=self.cure)
+        return state | {key: _states.count(state, key) for key in self.counts}
 
-    def iter_samples(
-        self, context: SourceContext, *, state: State | None = None
-    ) -> Iterator[Sample]:
-        if not isinstance(context, SourceContext):
-            raise TypeError(f"context must be a SourceContext, not {context!r}.")
-        return self._samples(context, self._checked(state))
 
-    def _checked(self, state: State | None) -> State:
-        state = self.normalize_state(state)
-        _states.check(self, state, self.initial_state(), same=self._settings, cure=self._cure)
-        return state | {key: _states.count(state, key) for key in self._counts}
+def check_context(context: Any) -> SourceContext:
+    if not isinstance(context, SourceContext):
+        raise TypeError(f"context must be a SourceContext, not {context!r}.")
+    return context
 
 
 def check_adapter(name: str, value: Any) -> BaseSourceAdapter:

@@ -10,22 +10,35 @@ from ..order.mixture import Mixture
 from .base import (
     STATE_KEY,
     BaseSourceAdapter,
-    CheckedAdapter,
     Sample,
     SourceContext,
+    StateRules,
     check_adapter,
+    check_context,
     state_after,
 )
 
 _DRAW_BLOCK = 1024
 
 
-class SequentialSourceAdapter(CheckedAdapter):
-    """Named adapters, one after the other."""
+class SequentialSourceAdapter(BaseSourceAdapter):
+    """Reads several adapters one after the other, and then ends.
 
-    _settings = ("names",)
-    _counts = ("children_done",)
-    _cure = "Give it the same adapters in the same order."
+    Args:
+        adapters: By name, in the order in which they are read.
+
+    Example:
+        >>> web, code = JsonlSourceAdapter("web.jsonl"), JsonlSourceAdapter("code.jsonl")
+        >>> both = SequentialSourceAdapter({"code": code, "web": web})
+        >>> [sample["text"] for sample in both.iter_samples(context)]
+        ['c0', 'w0', 'w1', 'w2']
+    """
+
+    _RULES = StateRules(
+        settings=("names",),
+        counts=("children_done",),
+        cure="Give it the same adapters in the same order.",
+    )
 
     def __init__(self, adapters: Mapping[str, BaseSourceAdapter]) -> None:
         self.adapters = _check_children(adapters)
@@ -39,17 +52,22 @@ class SequentialSourceAdapter(CheckedAdapter):
         }
 
     def is_cycle_start_state(self, state: State | None) -> bool:
-        state = self._checked(state)
+        state = self._RULES.checked(self, state)
         name, first = next(iter(self.adapters.items()))
         return not state["children_done"] and first.is_cycle_start_state(state["children"][name])
 
     def advance_cycle(self, state: State | None) -> State:
-        state = self._checked(state)
+        state = self._RULES.checked(self, state)
         children = {
             name: child.advance_cycle(state["children"][name])
             for name, child in self.adapters.items()
         }
         return dict(state, children_done=0, children=children)
+
+    def iter_samples(
+        self, context: SourceContext, *, state: State | None = None
+    ) -> Iterator[Sample]:
+        return self._samples(check_context(context), self._RULES.checked(self, state))
 
     def _samples(self, context: SourceContext, state: State) -> Iterator[Sample]:
         children = state["children"]
@@ -61,15 +79,27 @@ class SequentialSourceAdapter(CheckedAdapter):
                 yield {**sample, STATE_KEY: dict(state, children_done=done, children=children)}
 
 
-class WeightedSourceAdapter(CheckedAdapter):
-    """An endless mix of named adapters, each cycled. Samples gain a "source_name".
+class WeightedSourceAdapter(BaseSourceAdapter):
+    """An endless mix of adapters. One that runs out starts again.
 
-    Every prefix of a worker's stream is within 2 samples of each weight.
+    At every point of a worker's stream, each adapter is within 2 samples of its share. Each sample
+    gains the key "source_name".
+
+    Args:
+        adapters: By name.
+        weights: By the same names.
+
+    Example:
+        >>> web, code = JsonlSourceAdapter("web.jsonl"), JsonlSourceAdapter("code.jsonl")
+        >>> mix = WeightedSourceAdapter({"web": web, "code": code}, {"web": 2, "code": 1})
+        >>> samples = mix.iter_samples(context)
+        >>> [next(samples)["text"] for _ in range(6)]
+        ['w0', 'c0', 'w1', 'w2', 'c0', 'w0']
     """
 
-    _settings = ("weights",)
-    _counts = ("draws",)
-    _cure = "Give it the same names and weights."
+    _RULES = StateRules(
+        settings=("weights",), counts=("draws",), cure="Give it the same names and weights."
+    )
 
     def __init__(
         self, adapters: Mapping[str, BaseSourceAdapter], weights: Mapping[str, float]
@@ -97,7 +127,12 @@ class WeightedSourceAdapter(CheckedAdapter):
         }
 
     def is_cycle_start_state(self, state: State | None) -> bool:
-        return not self._checked(state)["draws"]
+        return not self._RULES.checked(self, state)["draws"]
+
+    def iter_samples(
+        self, context: SourceContext, *, state: State | None = None
+    ) -> Iterator[Sample]:
+        return self._samples(check_context(context), self._RULES.checked(self, state))
 
     def _samples(self, context: SourceContext, state: State) -> Iterator[Sample]:
         children, unshared, draws = state["children"], state["unshared"], state["draws"]
@@ -107,7 +142,7 @@ class WeightedSourceAdapter(CheckedAdapter):
             if weight
         }
         if not draws:
-            # An empty child shows now, not hours later when its small weight first draws it.
+            # Read one sample of each, so that an empty child fails now, not hours later.
             streams = {name: itertools.chain([next(s)], s) for name, s in streams.items()}
         names = list(self.weights)
         while True:
@@ -134,7 +169,7 @@ def _cycle(
             state, is_at_start = state_after(sample, child), False
             yield sample, state, is_unshared
         if not is_at_start:
-            # A last sample may carry the next pass's start, and a resume would go on from that.
+            # The state of a child's last sample may already be the start of its next pass.
             if not child.is_cycle_start_state(child.clone_state(state)):
                 state = child.advance_cycle(child.clone_state(state))
             is_at_start = True

@@ -1,23 +1,38 @@
 """A source adapter as a torch dataset."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import _checks, _states, _world
+from .._epochs import Bookmark
 from .._states import State
 from .base import STATE_KEY, BaseSourceAdapter, Sample, SourceContext, check_adapter, state_after
 
 _NO_EPOCH = -1
 
 
+class _Place(NamedTuple):
+    epoch: int
+    state: State  # as `state_dict` gives it; the iterator keeps its "adapter" up to date
+
+
 class SourceDataset(IterableDataset[Sample]):
     """The samples of `adapter` for this rank and worker, without their "_adapter_state".
 
-    `rank` and `world_size` default to those of `torch.distributed`. Under pipeline or tensor
-    parallelism, give the DP rank and size.
+    It resumes exactly under torchdata's `StatefulDataLoader`, with any number of workers.
+
+    Args:
+        adapter: The source of the samples.
+        rank, world_size: By default those of `torch.distributed`. Under pipeline or tensor
+            parallelism, give the DP rank and size.
+        seed: Passed on in each worker's `SourceContext`.
+
+    Example:
+        >>> list(SourceDataset(JsonlSourceAdapter("web.jsonl"), rank=1, world_size=2))
+        [{'text': 'w1'}]
     """
 
     def __init__(
@@ -38,14 +53,13 @@ class SourceDataset(IterableDataset[Sample]):
         self.world_size = _checks.integer("world_size", world_size, 1)
         self.rank = _checks.index("rank", rank, self.world_size)
         self.seed = _checks.integer("seed", seed, None)
-        # Persistent workers would never see a plain attribute change.
+        # In shared memory, because persistent workers would never see a plain attribute change.
         self._epoch = torch.tensor(_NO_EPOCH, device="cpu").share_memory_()
-        self._loaded: State | None = None
-        self._progress: State | None = None
+        self._bookmark: Bookmark[_Place] = Bookmark()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        self._epoch.share_memory_()  # a copy's is not shared yet
+        self._epoch.share_memory_()  # pickling or copying has made it private again
 
     @property
     def epoch(self) -> int:
@@ -54,17 +68,14 @@ class SourceDataset(IterableDataset[Sample]):
     def set_epoch(self, epoch: int) -> None:
         epoch = _checks.integer("epoch", epoch, 0, _checks.INT64_MAX)
         self._epoch.fill_(epoch)
-        if self._progress and self._progress["epoch"] != epoch:
-            self._progress = None
+        self._bookmark.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Sample]:
-        # No generator: a loaded state is for this iterator, even if it is never advanced.
-        progress = self._start()
-        if loaded := self._loaded:
-            self._check(loaded)  # again, as it may have been loaded before the workers started
-            if _states.continues(loaded["epoch"], self._given_epoch()):
-                progress = loaded
-        self._loaded, self._progress = None, progress
+        if loaded := self._bookmark.loaded:
+            self._check(
+                loaded.state
+            )  # again, as it may have been loaded before the workers started
+        _, progress = self._bookmark.begin(self._given_epoch(), _Place(self.epoch, self._start()))
         context = SourceContext(
             progress["epoch"], self.rank, self.world_size, *_worker_and_count(), self.seed
         )
@@ -73,12 +84,14 @@ class SourceDataset(IterableDataset[Sample]):
 
     def state_dict(self) -> State:
         """The place of the calling worker. `StatefulDataLoader` gathers those of all."""
-        return self._copy(self._loaded or self._progress or self._start())
+        place = self._bookmark.place
+        return self._copy(place.state if place else self._start())
 
     def load_state_dict(self, state: State) -> None:
         """Make the next iteration go on from `state`, unless `set_epoch` names a later epoch."""
         self._check(state)
-        self._loaded = self._copy(state) | {"epoch": _states.count(state, "epoch")}
+        epoch = _states.count(state, "epoch")
+        self._bookmark.loaded = _Place(epoch, self._copy(state) | {"epoch": epoch})
 
     def _track(self, samples: Iterable[Sample], progress: State) -> Iterator[Sample]:
         for sample in samples:

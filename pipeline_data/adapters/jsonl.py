@@ -1,6 +1,5 @@
 """JSON Lines: one object a line."""
 
-import glob
 import hashlib
 import json
 import os
@@ -9,17 +8,27 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .. import _checks
 from .._states import State
-from ..errors import TextFileError
+from ..errors import TextFileError, TokenFileError
 from ..order.permutation import Permutation
-from .base import STATE_KEY, CheckedAdapter, Sample, ShardableSourceAdapter, SourceContext
-from .text import MAX_LINE_BYTES, Path, line_error, read_lines
+from ..storage.paths import LOCAL, PathLike, absolute
+from ..storage.search import Search
+from ..storage.store import Kind
+from .base import (
+    STATE_KEY,
+    Sample,
+    ShardableSourceAdapter,
+    SourceContext,
+    StateRules,
+    check_context,
+)
+from .text import MAX_LINE_BYTES, line_error, read_lines
 
 _decode = json.JSONDecoder().raw_decode
 _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 
 
 def read_records(
-    path: Path, *, max_line_bytes: int = MAX_LINE_BYTES
+    path: PathLike, *, max_line_bytes: int = MAX_LINE_BYTES
 ) -> Iterator[tuple[int, Sample]]:
     """All records of one file, each after its line number."""
     for number, _, text in read_lines(path, max_line_bytes=max_line_bytes):
@@ -27,27 +36,40 @@ def read_records(
             yield number, _parse(path, number, text)
 
 
-class JsonlSourceAdapter(CheckedAdapter, ShardableSourceAdapter):
-    """The records of plain, gzip or zstd files.
+class JsonlSourceAdapter(ShardableSourceAdapter):
+    """The records of JSON Lines files, which may be compressed with gzip or zstd.
 
     Workers share out the files or, if those are fewer than the workers, the records of each file.
-    `shuffle` orders a worker's files anew for each epoch and cycle; it never changes the share.
+
+    Args:
+        paths: A file or a glob, or a list of these.
+        shuffle: Read a worker's files in a new order in each epoch and cycle. Which files are the
+            worker's never changes.
+        max_line_bytes: A longer line is an error.
+
+    Example:
+        >>> web = JsonlSourceAdapter("web.jsonl")
+        >>> first = next(web.iter_samples(context))
+        >>> [sample["text"] for sample in web.iter_samples(context, state=first["_adapter_state"])]
+        ['w1', 'w2']
     """
 
-    _settings = ("files_digest", "shuffle")
-    _counts = ("cycle", "files_done", "offset", "line", "records")
-    _cure = "Give it the same shuffle, and files of the same names and sizes in the same order."
+    _RULES = StateRules(
+        settings=("files_digest", "shuffle"),
+        counts=("cycle", "files_done", "offset", "line", "records"),
+        cure="Give it the same shuffle, and files of the same names and sizes in the same order.",
+    )
 
     def __init__(
         self,
-        paths: Path | Iterable[Path],
+        paths: PathLike | Iterable[PathLike],
         *,
         shuffle: bool = False,
         max_line_bytes: int = MAX_LINE_BYTES,
     ) -> None:
         self.shuffle = _checks.flag("shuffle", shuffle)
         self.max_line_bytes = _checks.integer("max_line_bytes", max_line_bytes, 1, 2**62)
-        self.paths = find_files(paths)
+        self.paths = _files_named(paths)
         self._sizes = {path: os.path.getsize(path) for path in self.paths}
         listing = [(os.path.basename(path), size) for path, size in self._sizes.items()]
         self._files_digest = hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
@@ -66,11 +88,17 @@ class JsonlSourceAdapter(CheckedAdapter, ShardableSourceAdapter):
         }
 
     def is_cycle_start_state(self, state: State | None) -> bool:
-        state = self._checked(state)
+        state = self._RULES.checked(self, state)
         return not state["files_done"] and not state["offset"]
 
     def advance_cycle(self, state: State | None) -> State:
-        return {**self.initial_state(), "cycle": self._checked(state)["cycle"] + 1}
+        return {**self.initial_state(), "cycle": self._RULES.checked(self, state)["cycle"] + 1}
+
+    def iter_samples(
+        self, context: SourceContext, *, state: State | None = None
+    ) -> Iterator[Sample]:
+        # Not a generator, so that a wrong state is refused here and not at the first sample.
+        return self._samples(check_context(context), self._RULES.checked(self, state))
 
     def _samples(self, context: SourceContext, state: State) -> Iterator[Sample]:
         num_workers, worker = context.global_worker_count, context.global_worker_id
@@ -93,7 +121,7 @@ class JsonlSourceAdapter(CheckedAdapter, ShardableSourceAdapter):
                 if not (text := text.strip()):
                     continue
                 records += 1
-                # Each file starts at another worker, so that the odd records are spread.
+                # Each file starts at another worker, so that none always gets the leftover records.
                 if not by_record or (file + records - 1) % num_workers == worker:
                     sample = _parse(path, number, text)
                     sample[STATE_KEY] = dict(state, offset=offset, line=number, records=records)
@@ -102,7 +130,7 @@ class JsonlSourceAdapter(CheckedAdapter, ShardableSourceAdapter):
             state = dict(state, files_done=state["files_done"] + 1, offset=0, line=0, records=0)
 
     def _refuse_changed(self, path: str) -> None:
-        """A file that is cut at the end of a line would read as a sound one."""
+        """Without this check, a file that was cut at the end of a line would read as whole."""
         if os.path.exists(path) and (size := os.path.getsize(path)) != self._sizes[path]:
             raise TextFileError(
                 f"{path} had {self._sizes[path]:,} bytes when the adapter was made, and now has "
@@ -110,8 +138,8 @@ class JsonlSourceAdapter(CheckedAdapter, ShardableSourceAdapter):
             )
 
 
-def find_files(paths: Path | Iterable[Path]) -> list[str]:
-    """Absolute paths. A list keeps its order; what may differ between machines is sorted."""
+def _files_named(paths: PathLike | Iterable[PathLike]) -> list[str]:
+    """Absolute paths. A list keeps its order. A set or a generator has none to rely on."""
     if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable):
         paths = [paths]
     names = []
@@ -123,26 +151,34 @@ def find_files(paths: Path | Iterable[Path]) -> list[str]:
         raise ValueError("paths must name at least one file, but is empty.")
     if not isinstance(paths, Sequence):
         names.sort()
-    files = [os.path.abspath(file) for name in names for file in _matches(name)]
+    search = Search(LOCAL)
+    return refuse_repeats([file for name in names for file in _matches(search, name)])
+
+
+def refuse_repeats(files: list[str]) -> list[str]:
     [(commonest, times)] = Counter(files).most_common(1)
     if times > 1:
         raise TextFileError(f"{commonest} is named {times} times. Name each file once.")
     return files
 
 
-def _matches(name: str) -> list[str]:
-    if os.path.isfile(name):
-        return [name]
-    if os.path.isdir(name):
+def _matches(search: Search, name: str) -> list[str]:
+    pattern = absolute(name)
+    try:
+        matches = search.matches(pattern)
+    except TokenFileError as error:
+        raise TextFileError(str(error)) from None
+    if matches.get(pattern) is Kind.FOLDER:
         example = os.path.join(name, "*.jsonl")
         raise TextFileError(f"{name} is a folder. Name its files, or a pattern such as {example}.")
-    matches = sorted(filter(os.path.isfile, glob.glob(os.path.expanduser(name), recursive=True)))
-    if not matches:
+    # Sorted as strings, unlike token files. Stored states rely on this order.
+    files = sorted(path for path, kind in matches.items() if kind is Kind.FILE)
+    if not files:
         raise TextFileError(f"{name} is no file, and matches none. Check the path.")
-    return matches
+    return files
 
 
-def _parse(path: Path, number: int, text: str) -> Sample:
+def _parse(path: PathLike, number: int, text: str) -> Sample:
     try:
         record, end = _decode(text)
     except json.JSONDecodeError as error:

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import PipelineDataError, TokenFileError
-from ..files import paths
-from ..files.file_sets import refuse_mixed_formats, refuse_unused_dtype
-from ..files.token_file import TokenFile
+from ..formats.discovery import find_token_files
+from ..formats.file_sets import refuse_mixed_formats, refuse_unused_dtype
+from ..formats.token_file import TokenFile
 from ..tokens.recipe import Recipe, Source
 from ..tokens.stream import TokenStream
 from .console import CommandError, Report, counted, print_report, progress, table
 from .manifest import Manifest
 from .scan import Expectations, Problem, blocks_to_read, scan
 
-_THREADS = 8  # shared storage is slow to answer one request, but not many
+_THREADS = 8  # shared storage answers several requests in about the time of one
 
 
 class _Job(NamedTuple):
@@ -109,7 +109,7 @@ def _open(source: Source, problems: list[Problem]) -> list[TokenFile]:
     for pattern in (*source.paths, *(source.validation_paths or ())):
         found, opened = [], {}
         with _noting(problems, "paths"):
-            found = paths.find_token_files(pattern, report)
+            found = find_token_files(pattern, report)
         with progress(len(found), "file") as advance:
             for path in found:
                 with _noting(problems, "format", path):
@@ -143,7 +143,7 @@ def _manifests(files: list[TokenFile], problems: list[Problem]) -> dict[Path, Ma
 def _expectations(
     arguments: argparse.Namespace, recipe: Recipe | None, manifest: Manifest | None
 ) -> Expectations:
-    """What the user says, else what `tokenize` has noted."""
+    """From the options or the recipe, and otherwise from the manifest that `tokenize` wrote."""
     vocab_size, delimiter = arguments.vocab_size, arguments.delimiter
     if recipe:
         vocab_size = recipe.vocab_size

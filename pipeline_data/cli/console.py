@@ -13,7 +13,6 @@ from ..errors import PipelineDataError
 
 Report = dict[str, Any]
 
-_BAR_DELAY_SECONDS = 1
 _NOT_PLAIN_ASCII = re.compile(r"[^ -~]")
 
 
@@ -79,8 +78,10 @@ def import_extra(module: str, purpose: str) -> ModuleType:
 
 
 @contextlib.contextmanager
-def progress(total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """A function that advances a bar on the terminal. The work goes on without either."""
+def progress(
+    total: int, unit: str, *, delay_seconds: float = 1
+) -> Iterator[Callable[[int], object]]:
+    """Gives a function that advances a progress bar. Without a terminal or tqdm, none is shown."""
     if sys.stderr.isatty():
         try:
             tqdm = import_extra("tqdm", "A progress bar").tqdm
@@ -88,7 +89,7 @@ def progress(total: int, unit: str) -> Iterator[Callable[[int], object]]:
             if total > 10**8:
                 note(str(error))
         else:
-            options = {"unit_scale": total > 9999, "delay": _BAR_DELAY_SECONDS, "leave": False}
+            options = {"unit_scale": total > 9999, "delay": delay_seconds, "leave": False}
             with tqdm(total=total, unit=unit, **options) as bar:
                 yield bar.update
             return

@@ -11,10 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from .. import _checks
-from ..adapters.jsonl import find_files, read_records
+from ..adapters.jsonl import read_records, refuse_repeats
 from ..adapters.text import line_error, read_lines
 from ..errors import TextFileError
-from ..files import paths
+from ..formats import signatures
+from ..storage.local import unreadable
+from ..storage.paths import LOCAL, absolute, sort_key
+from ..storage.search import Search
+from ..storage.store import Kind
 from .console import counted, import_extra, note
 
 # UTF-8, and whether it ends its document: a long text file comes in several parts.
@@ -31,22 +35,21 @@ _COMPANION = re.compile(
 
 def find_inputs(names: Sequence[str], out: Path) -> list[str]:
     """The files in the order given. What a folder or a glob holds is sorted."""
-    files = []
-    for name in names:
-        path = paths.absolute(name)
-        files += [path] if os.path.isfile(path) else _search(name, path, out)
-    return find_files(files)
+    search = Search(LOCAL)
+    return refuse_repeats([file for name in names for file in _inputs_under(search, name, out)])
 
 
-def _search(name: str, pattern: str, out: Path) -> list[str]:
-    matches = [pattern] if os.path.isdir(pattern) else paths.expand_glob(pattern)[1]
-    if not matches and not glob.has_magic(name):
-        raise paths.unreadable(pattern, FileNotFoundError())
+def _inputs_under(search: Search, name: str, out: Path) -> list[str]:
+    pattern = absolute(name)
+    found = search.files(pattern)
+    if found.get(pattern) is Kind.FILE:
+        return [pattern]
+    if not LOCAL.kind(pattern) and not glob.has_magic(name):
+        raise unreadable(pattern, FileNotFoundError())
     own_folder = os.path.join(out.resolve(), "")
     files = {
         path
-        for match in matches
-        for path in paths.files_under(match)
+        for path in found
         if not _LITTER.fullmatch(os.path.basename(path))
         and not os.path.realpath(path).startswith(own_folder)
     }
@@ -57,9 +60,9 @@ def _search(name: str, pattern: str, out: Path) -> list[str]:
     if not files:
         raise TextFileError(f"{name} holds no file to tokenize. Check the path.")
     for path in files:
-        if not os.path.isfile(path):
+        if found[path] is not Kind.FILE:
             raise TextFileError(f"{path} is no regular file, or a broken link. Move it away.")
-    return sorted(files, key=paths.sort_key)
+    return sorted(files, key=sort_key)
 
 
 def read_parts(
@@ -83,11 +86,11 @@ def _format_by_name(path: str) -> str | None:
 
 
 def _format_of(path: str, text_key: str) -> str:
-    """Records are known under any name, so that their markup is never taken for text."""
+    """Also look at the content, so that records under another name are not taken for text."""
     if named := _format_by_name(path):
         return named
     with open(path, "rb") as file:
-        if file.read(5) == b"PAR1\x15":
+        if signatures.PARQUET.matches(file.read(8)):
             return "parquet"
     lines = (text for _, _, text in read_lines(path) if text.strip())
     first = _as_record(next(lines, ""))
@@ -112,7 +115,7 @@ def _text_parts(path: str, _: str) -> Iterator[Part]:
                 "it holds a zero byte, so the file is binary, or UTF-16 without a byte-order "
                 "mark. Save it as UTF-8, or leave it out.",
             )
-        if number == 1 and not line.endswith("\n"):  # then carriage returns end its lines
+        if number == 1 and not line.endswith("\n"):  # the whole file is one line: old Mac endings?
             line = line.replace("\r", "\n")
         if size >= _PART_CHARACTERS:
             yield "".join(lines).encode(), False

@@ -1,4 +1,4 @@
-"""The `tokenizers` library, whose interface changed at version 1. Both sides of it are in use."""
+"""The `tokenizers` library, in the versions before and after its interface changed at 1.0."""
 
 import contextlib
 import json
@@ -32,19 +32,19 @@ class Tokenizer:
             if not isinstance(vocab, dict):
                 vocab = {token: number for number, (token, _) in enumerate(vocab)}
             self.ids: dict[str, int] = vocab | {entry["content"]: entry["id"] for entry in added}
-        # What was saved for a model's inputs would drop text, add tokens or draw at random.
+        # Truncation would drop text, padding would add tokens, and dropout is random.
         settings["truncation"] = settings["padding"] = None
         model.pop("dropout", None)
         self._settings: dict[str, Any] = settings
         self._built: Any = None
 
     def hide(self, tokens: set[str]) -> None:
-        """Make sure that no text is encoded as one of `tokens`. It is not for decoding after."""
+        """Make sure that no text is encoded as one of `tokens`. Afterwards `decode` is wrong."""
         _respell(self._settings, tokens)
         self._built = self._build()
 
     def encode(self, texts: list[str]) -> list[NDArray[Any]]:
-        """The ids of each text, as int64. `hide` comes first."""
+        """The ids of each text, as int64. Call `hide` first."""
         with self._blaming("fails on the text"):
             if self._is_compiled:
                 encodings = self._built.encode_batch(

@@ -6,9 +6,9 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from decimal import Decimal
 
 from .. import __version__
+from .._checks import parse_number
 from ..errors import PipelineDataError
 from .console import note
 
@@ -68,7 +68,7 @@ def _tokenize(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", default="bytes", metavar="NAME", help=f"{_TOKENIZER} (the default)")
     add("--text-key", default="text", metavar="KEY", help="the key or column (default: text)")
     add("--eot-token", metavar="TOKEN", help="ends each document (default: the tokenizer's own)")
-    add("--workers", type=_positive, metavar="N", help="encoding threads (default: one a core)")
+    add("--workers", type=_positive, metavar="N", help="tokenizing threads (default: one a core)")
     add(
         "--format",
         choices=("text", "jsonl", "parquet"),
@@ -150,10 +150,10 @@ def _show(parser: argparse.ArgumentParser) -> None:
 
 def _count(text: str) -> int:
     """81250, 81,250, 81_250 or 8.125e4."""
-    if re.fullmatch(r"\d{1,3}(,\d{3})+|\d+(_\d+)*|\d+(\.\d+)?[eE]\+?\d{1,2}", text):
-        number = Decimal(text.replace(",", ""))
-        if number == int(number):
-            return int(number)
+    has_commas = re.fullmatch(r"\d{1,3}(,\d{3})+", text)
+    number = parse_number(text.replace(",", "") if has_commas else text)
+    if isinstance(number, int) and number >= 0:
+        return number
     raise argparse.ArgumentTypeError(f"must be a whole number that is not negative, not {text!r}")
 
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
-from ..files.writer import write_text
+from ..storage.atomic import write_text
 from .console import CommandError
 
 MANIFEST_NAME = "tokenize.json"

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._checks import INT64_MAX
 from ..errors import RecipeError
-from ..files.paths import find_token_files
+from ..formats.discovery import find_token_files
 from ..order.timeline import Stretch
 from ..ownership import micro_batches_per_step, mpipe_owned_micros
 from ..tokens.recipe import Recipe
@@ -20,11 +20,12 @@ from .plot import plot
 def run(arguments: argparse.Namespace) -> int:
     stream = TokenStream(Recipe.from_toml(arguments.recipe))
     asked = arguments.steps or stream.num_steps or _steps_of_one_pass(stream)
-    steps = min(asked, stream._stop)
+    schedule = stream.parts.schedule
+    steps = min(asked, schedule.end_step)
     problems = []
     if steps < asked:
-        problems.append(f"The run cannot have {counted(asked, 'step')}: {stream._end_in_words()}")
-    stretches = stream._timeline.stretches
+        problems.append(f"The run cannot have {asked:,} steps: {schedule.end_in_words()}")
+    stretches = schedule.timeline.stretches
     stops = [*(stretch.start_step for stretch in stretches[1:]), steps]
     phases = [
         _phase(stream, stretch, min(stop, steps))
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _steps_of_one_pass(stream: TokenStream) -> int:
     """Until as many samples are drawn as there are windows, and the last phase has begun."""
-    timeline = stream._timeline
+    timeline = stream.parts.schedule.timeline
     drawn = {name for s in timeline.stretches for name, w in s.mixture.weights.items() if w}
     steps = bisect.bisect_left(
         range(timeline.max_steps),
@@ -89,7 +90,7 @@ def _phase(stream: TokenStream, stretch: Stretch, end_step: int) -> Report:
 
 
 def _source(stream: TokenStream, index: int, phases: list[Report]) -> Report:
-    source, spans = stream.recipe.sources[index], stream._spans[index]
+    source, spans = stream.recipe.sources[index], stream.parts.spans[index]
     seq_len, num_windows = stream.recipe.seq_len, stream.num_windows[source.name]
     num_files = len(spans)
     if source.validation_tokens:  # the stream lacks the files that are held out whole
@@ -98,7 +99,8 @@ def _source(stream: TokenStream, index: int, phases: list[Report]) -> Report:
     in_windows = num_windows * seq_len + sum(span.num_windows(seq_len) > 0 for span in spans)
     max_draws = np.full(len(stream.num_windows), INT64_MAX)
     max_draws[index] = num_windows
-    repeat = stream._timeline.first_excess(max_draws)
+    schedule = stream.parts.schedule
+    repeat = schedule.timeline.first_excess(max_draws)
     return {
         "name": source.name,
         "files": num_files,
@@ -108,7 +110,7 @@ def _source(stream: TokenStream, index: int, phases: list[Report]) -> Report:
         "windows": num_windows,
         "tokens_drawn": sum(phase["sources"][index]["tokens_drawn"] for phase in phases),
         "passes": phases[-1]["sources"][index]["passes_after"] if phases else 0.0,
-        "first_repeat_step": repeat[0] if repeat and repeat[0] < stream._stop else None,
+        "first_repeat_step": repeat[0] if repeat and repeat[0] < schedule.end_step else None,
     }
 
 
@@ -116,7 +118,7 @@ def _layout(
     stream: TokenStream, dp_size: int, pp_size: int, micro_batch_size: int, *, problems: list[str]
 ) -> Report:
     first_steps: dict[int, int] = {}
-    for stretch in stream._timeline.stretches:
+    for stretch in stream.parts.schedule.timeline.stretches:
         first_steps.setdefault(stretch.batch_size, stretch.start_step)
     batch_sizes = []
     for batch_size, step in first_steps.items():
@@ -131,7 +133,7 @@ def _layout(
                 mode: [sorted(mpipe_owned_micros(pp_size, count, r, mode)) for r in range(pp_size)]
                 for mode in ("full", "min")
             } | {"replicated": [list(range(count))] * pp_size}
-            micro_bytes = micro_batch_size * stream._reader.window_bytes
+            micro_bytes = micro_batch_size * stream.parts.reader.row_bytes
             reads = {
                 mode: [{"micro_batches": own, "bytes": len(own) * micro_bytes} for own in ranks]
                 for mode, ranks in owned.items()

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files import content
-from ..files.reader import ID_LIMIT
-from ..files.token_file import TokenFile
+from ..formats import dtypes
+from ..formats.token_file import TokenFile
 
 _BLOCK_TOKENS = 2**22
 _SAMPLE_BLOCKS = 32
@@ -46,8 +45,8 @@ def scan(
 
     if not blocks:
         return
-    limit = expected.vocab_size or ID_LIMIT
-    runs = _Runs(expected.max_run)
+    limit = expected.vocab_size or dtypes.ID_LIMIT
+    runs = LongRuns(expected.max_run)
     num_bad, first_bad, lacks_delimiter = 0, "", expected.delimiter is not None
     for block in blocks:
         ids = file.read(block.start, len(block))
@@ -87,26 +86,15 @@ def scan(
 
 def _wrong_dtype(ids: NDArray[Any], expected: Expectations) -> str | None:
     """Why a headerless file that starts with `ids` seems to have another dtype, and which."""
-    ids = ids[: min(len(ids), _SAMPLE_BLOCK_TOKENS) // 2 * 2]
-    bits = 8 * ids.itemsize
-    wider = content.wider_dtype(ids.dtype)
-    if bits <= 16 and (expected.vocab_size or 0) > 2**bits:
+    if ids.itemsize <= 2 and (expected.vocab_size or 0) > 256**ids.itemsize:
+        wider = dtypes.wider_dtype(ids.dtype)
         return f"that cannot hold a vocab_size of {expected.vocab_size:,}. Try {wider}."
-    if len(ids) < _MIN_TOKENS_TO_JUDGE:
-        return None
-    values = ids.astype(np.uint64)
-    if reason := content.too_wide(ids):
-        if values.astype(f"u{ids.itemsize}").byteswap().max() <= content.LARGEST_LIKELY_ID:
-            return f"its bytes are in the other order. Try {ids.dtype.newbyteorder().str}."
-        return f"{reason}. Try {content.likely_dtype(ids.tobytes(), ids.nbytes)}."
-    # The upper halves of wider ids are far smaller than the lower ones. Neighbours in text are not.
-    lower, upper = np.quantile(values.reshape(-1, 2), 0.9, axis=0)
-    if bits < 64 and 16 * upper < lower:
-        return f"every other id is 0 or nearly so. Try {wider}."
+    if len(ids) >= _MIN_TOKENS_TO_JUDGE and (found := dtypes.suspect(ids[:_SAMPLE_BLOCK_TOKENS])):
+        return f"{found.sign}. Try {found.likely_dtype}."
     return None
 
 
-class _Runs:
+class LongRuns:
     """The runs of one token that are longer than `max_run`, also across adjoining blocks."""
 
     def __init__(self, max_run: int) -> None:

@@ -6,6 +6,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+
+from ..formats.dtypes import ID_LIMIT
+from ..tokens.assembly import RowRule, assemble
+from ..tokens.batch import Batch
+from ..tokens.compact import CompactRows
+from ..tokens.marks import blank_marks, segment_ends
+from ..tokens.plan import Plan
 from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
 from .console import CommandError, Report, counted, note, print_report, table
@@ -26,14 +34,13 @@ def run(arguments: argparse.Namespace) -> int:
             f"Step {step:,} has the rows 0 to {size - 1}. Give --rows within 0:{size}."
         )
     vocabulary_of = _vocabularies(arguments.tokenizer)
-    locations = zip(*(array.tolist() for array in stream.locate(step, rows)), strict=True)
     report = {
         "step": step,
         "split": stream.split,
         "global_batch_size": size,
         "rows": [
-            {"row": row, **_row(stream, vocabulary_of, *location)}
-            for row, location in zip(rows, locations, strict=True)
+            {"row": row, **_row(stream, stream.parts.plan(step, [row]), vocabulary_of)}
+            for row in rows
         ],
     }
     print_report(report, arguments.json, _lines)
@@ -63,24 +70,23 @@ def _vocabularies(given: str | None) -> Callable[[Path], Vocabulary | None]:
 
 
 def _row(
-    stream: TokenStream,
-    vocabulary_of: Callable[[Path], Vocabulary | None],
-    source: int,
-    file: int,
-    offset: int,
-    pass_index: int,
+    stream: TokenStream, plan: Plan, vocabulary_of: Callable[[Path], Vocabulary | None]
 ) -> Report:
-    if source < 0:  # it pads the validation split
+    """`plan` has one row."""
+    if not len(plan.file):  # it pads the validation split
         return dict.fromkeys(["source", "file", "offset", "pass", "token_ids"]) | {"segments": []}
-    recipe, path = stream.recipe, stream.files[file].path
+    recipe, path = stream.recipe, stream.files[plan.file[0]].path
     vocabulary = vocabulary_of(path)
-    # Not through `stream.batch`, which refuses the very ids that one may be looking for.
-    window = stream.files[file].read(offset, recipe.seq_len + 1).tolist()
+    # Not through the stream's reader, which refuses the bad ids that the user may be looking for.
+    pieces = zip(plan.file, plan.offset, plan.length, strict=True)
+    tokens = [
+        token for f, at, count in pieces for token in stream.files[f].read(at, count).tolist()
+    ]
+    ends = _document_ends(stream.parts.reader.rule, tokens, plan)
     eot, bos = recipe.eot_token_id, recipe.bos_token_id
-    ends = [i for i in range(1, len(window)) if window[i - 1] == eot or window[i] == bos]
     segments = []
     for start, end in itertools.pairwise(sorted({0, *ends, recipe.seq_len})):
-        ids = window[start + (window[start] == bos) : end - (window[end - 1] == eot)]
+        ids = tokens[start + (tokens[start] == bos) : end - (tokens[end - 1] == eot)]
         segments.append(
             {
                 "start": start,
@@ -90,17 +96,26 @@ def _row(
             }
         )
     return {
-        "source": recipe.sources[source].name,
+        "source": recipe.sources[plan.source[0]].name,
         "file": str(path),
-        "offset": offset,
-        "pass": pass_index,
-        "token_ids": window,
+        "offset": int(plan.offset[0]),
+        "pass": int(plan.pass_index[0]),
+        "token_ids": tokens,
         "segments": segments,
     }
 
 
+def _document_ends(rule: RowRule, tokens: list[int], plan: Plan) -> set[int]:
+    """The position after each document that ends in the row, as the trainer gets it."""
+    row = np.zeros((1, rule.seq_len + 1), np.uint32)
+    row[0, : len(tokens)] = [token % ID_LIMIT for token in tokens]
+    compact, marks = CompactRows(row.view(np.uint8), plan.marks), blank_marks(1, rule.seq_len)
+    assemble(rule, [(np.zeros(1, np.int64), compact)], Batch(), marks)
+    return set((np.flatnonzero(segment_ends(marks, rule.seq_len)) + 1).tolist())
+
+
 def _text(ids: list[int], vocabulary: Vocabulary) -> str:
-    """A tokenizer would drop the ids that it does not have."""
+    """Ids outside the vocabulary are spelt out, because a tokenizer would silently drop them."""
     return "".join(
         vocabulary.decode(list(run)) if is_known else "".join(f"<unknown id {i}>" for i in run)
         for is_known, run in itertools.groupby(ids, range(vocabulary.size).__contains__)

@@ -1,7 +1,7 @@
 """`tokenize`: from documents to Megatron shards and a recipe.
 
 Where a shard ends depends on the text alone. So a later run can read the text of a finished
-shard, see that it is the same, and go on without encoding it.
+shard, see that it is the same, and go on without tokenizing it.
 """
 
 import argparse
@@ -15,13 +15,14 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..files import paths
-from ..files.writer import MegatronWriter, smallest_dtype, write_text
+from ..storage.atomic import write_text
+from ..storage.paths import absolute
+from ..tokens.writer import MegatronWriter, smallest_dtype
 from .console import CommandError, counted, progress, say
 from .documents import Part, find_inputs, read_parts
-from .encoding import encode
 from .manifest import MANIFEST_NAME, TOKENIZER_NAME, Manifest
 from .vocabulary import Vocabulary, load_vocabulary
+from .workers import tokenize_parts
 
 _SEQ_LEN = 1024
 _BATCH_SIZE = 32
@@ -33,7 +34,7 @@ _SETTINGS = {
 
 
 def run(arguments: argparse.Namespace) -> int:
-    out = Path(paths.absolute(arguments.out))
+    out = Path(absolute(arguments.out))
     _refuse_other_data(out)
     files = find_inputs(arguments.inputs, out)
     vocabulary = load_vocabulary(arguments.tokenizer)
@@ -146,7 +147,7 @@ def _write_shards(
             continue
         with MegatronWriter(out / name, dtype) as writer:
             with contextlib.closing(
-                encode(text, vocabulary, manifest.eot_token_id, num_workers)
+                tokenize_parts(text, vocabulary, manifest.eot_token_id, num_workers)
             ) as batches:
                 for batch in batches:
                     writer.add(*batch)
@@ -183,7 +184,7 @@ def _other_input(out: Path, difference: str) -> CommandError:
 
 
 def _recipe(manifest: Manifest) -> str:
-    """Shards are listed, not globbed, so that one that a copy has lost is an error."""
+    """It lists the shards and uses no glob, so that a shard lost in a copy is an error."""
     seq_len = _SEQ_LEN
     while seq_len > 1 and sum((s["tokens"] - 1) // seq_len for s in manifest.shards) < _BATCH_SIZE:
         seq_len //= 2

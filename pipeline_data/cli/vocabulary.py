@@ -17,13 +17,13 @@ _USUAL_ENDINGS = (
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 _BYTES_EOT = "<|endoftext|>"
-_PIECE_BYTES = 2**17
+_CHUNK_BYTES = 2**17
 _CONTEXT_BYTES = 2**10
 _WORD_END = re.compile(rb"(?<=\S)\s")
 
 
-class Piece(NamedTuple):
-    """Text that is encoded at once. The first `context_tokens` belong to the piece before."""
+class Chunk(NamedTuple):
+    """Text that is encoded at once. The first `context_tokens` belong to the chunk before."""
 
     text: bytes
     context_tokens: int
@@ -34,8 +34,8 @@ class Vocabulary(Protocol):
     size: int
     definition: str | None  # the content of a tokenizer.json
 
-    def cut(self, piece: Piece) -> list[Piece]:
-        """Short pieces with the tokens of a long one. More text may be added to the last."""
+    def cut(self, chunk: Chunk) -> list[Chunk]:
+        """Cut a long chunk into short ones that give the same tokens. The last may be extended."""
 
     def encode(self, texts: Sequence[bytes]) -> list[NDArray[Any]]:
         """The ids of each text, all in one dtype."""
@@ -43,7 +43,7 @@ class Vocabulary(Protocol):
     def decode(self, ids: list[int]) -> str: ...
 
     def choose_eot(self, token: str | None) -> tuple[str, int]:
-        """The token that ends documents, and its id. It comes before encoding, not decoding."""
+        """The token that ends documents, and its id. `encode` needs this call first."""
 
     def one_thread_a_call(self) -> AbstractContextManager[None]: ...
 
@@ -56,8 +56,8 @@ class _Bytes:
     size = 257
     definition: str | None = None
 
-    def cut(self, piece: Piece) -> list[Piece]:
-        return [piece] if piece.ends_document else [piece, Piece(b"", 0, False)]
+    def cut(self, chunk: Chunk) -> list[Chunk]:
+        return [chunk] if chunk.ends_document else [chunk, Chunk(b"", 0, False)]
 
     def encode(self, texts: Sequence[bytes]) -> list[NDArray[Any]]:
         return [np.frombuffer(text, np.uint8).astype(np.uint16) for text in texts]
@@ -84,10 +84,10 @@ class _Learned:
         self.size = max(self._tokenizer.ids.values(), default=0) + 1
         self.definition: str | None = self._tokenizer.definition
 
-    def cut(self, piece: Piece) -> list[Piece]:
+    def cut(self, chunk: Chunk) -> list[Chunk]:
         # The library may need 100 bytes for each byte of a text, and gives a text one thread.
-        text, context_tokens, ends_document = piece
-        pieces, start, search_from = [], 0, _PIECE_BYTES
+        text, context_tokens, ends_document = chunk
+        chunks, start, search_from = [], 0, _CHUNK_BYTES
         while found := _WORD_END.search(text, search_from, len(text) - _CONTEXT_BYTES):
             end = found.start()
             search_from = end + _CONTEXT_BYTES
@@ -95,10 +95,10 @@ class _Learned:
             following = text[end:search_from].decode(errors="ignore")
             alone, joined = self._tokenizer.encode([context, context + following])
             if np.array_equal(alone, joined[: len(alone)]):  # else a token spans this place
-                pieces.append(Piece(text[start:end], context_tokens, False))
+                chunks.append(Chunk(text[start:end], context_tokens, False))
                 start, context_tokens = end - len(context.encode()), len(alone)
-                search_from = end + _PIECE_BYTES
-        return [*pieces, Piece(text[start:], context_tokens, ends_document)]
+                search_from = end + _CHUNK_BYTES
+        return [*chunks, Chunk(text[start:], context_tokens, ends_document)]
 
     def encode(self, texts: Sequence[bytes]) -> list[NDArray[Any]]:
         return self._tokenizer.encode([text.decode() for text in texts])

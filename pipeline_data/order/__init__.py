@@ -1,1 +1,1 @@
-"""Which window comes when. Integer arithmetic only, and no I/O."""
+"""Which row of which source comes when. Integer arithmetic only, and no I/O."""

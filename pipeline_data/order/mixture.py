@@ -1,7 +1,9 @@
 """Which source each sample draws, so that every prefix is within 2 samples of each weight.
 
-Each split on the way to a source rounds by at most 1/2, of which the source bears its share of
-that branch. Weights up a Huffman tree grow at least as 1, 1, 2, 3, 5, so the sum is below 1.68.
+The sources are the leaves of a Huffman tree, whose nodes split their samples in proportion to the
+weights below them. Why the error is small: each node rounds by at most 1/2 a sample, and a source
+inherits that error times its share of the branch. On the way from a leaf to the root, weights grow
+at least as 1, 1, 2, 3, 5, so the inherited errors add up to less than 1.68.
 """
 
 import heapq

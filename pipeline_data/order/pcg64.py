@@ -25,8 +25,9 @@ def permutation_table(seed: int, size: int) -> NDArray[np.int32]:
 class WeightedDraws:
     """`default_rng(seed).choice` with weights, and for each draw the earlier ones of its choice.
 
-    The stream can be jumped but the counts cannot, so they are kept at the start of each block
-    that has been reached, which takes at most half a byte a draw. A block is whole groups.
+    The generator can jump to any draw, but the counts of earlier draws must be added up. So they
+    are saved at the start of each block of draws, which takes at most half a byte a draw. Draws
+    are asked for in groups of `group_size`, and a block is a whole number of groups.
     """
 
     def __init__(self, seed: int, weights: Sequence[float], group_size: int) -> None:

@@ -40,6 +40,15 @@ class Permutation:
 
     `p[i]` is an int. `p[indices]` and `p[start:stop:step]` are int64 arrays. An index is from 0
     to `n - 1`; a negative one is an `IndexError`.
+
+    Args:
+        n: The number of items, below 2**63.
+        key: An integer, or a tuple of integers and strings.
+
+    Example:
+        >>> shuffle = Permutation(10**12, key=(7, "epoch", 0))
+        >>> shuffle[5] == int(shuffle[0:8][5])
+        True
     """
 
     def __init__(self, n: int, key: Key) -> None:
@@ -73,7 +82,7 @@ class Permutation:
 
 
 def as_array(numbers: range) -> NDArray[np.int64]:
-    """`np.arange` finds its length in floating point, which is wrong for long strides."""
+    """Like `np.arange`, which computes its length in floating point and so fails on huge steps."""
     if len(numbers) < 2:  # its step, or its stop, need not fit in 64 bits
         return np.array(list(numbers), np.int64)
     if numbers.step == 1:

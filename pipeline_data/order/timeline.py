@@ -19,7 +19,7 @@ class Stretch(NamedTuple):
     first_sample: int
     batch_size: int
     mixture: Mixture
-    carried: NDArray[np.int64]  # a source's draws are these plus the mixture's count
+    carried: NDArray[np.int64]  # for each source: add its count in the mixture to get its draws
 
     def first_sample_of(self, step: int) -> int:
         return self.first_sample + (step - self.start_step) * self.batch_size
@@ -42,7 +42,7 @@ class Stretch(NamedTuple):
 
 
 class Timeline:
-    """Stretches with running offsets. Changes that change nothing leave no trace in them.
+    """The stretches of a run. A phase that changes nothing adds no stretch.
 
     With 4 samples a step, and 8 from step 3 on, steps 0 to 4 start at samples 0, 4, 8, 12, 20.
     """
@@ -59,7 +59,7 @@ class Timeline:
         batch_size: int | None,
         skip_steps: int,
     ) -> None:
-        """Skip steps of the last stretch, then replace what is not None. Steps must rise."""
+        """Add a phase, which must start after all earlier ones. What is None stays as it was."""
         last = self.stretches[-1]
         mixture = last.mixture if weights is None else Mixture(weights)
         batch_size = batch_size or last.batch_size

@@ -8,13 +8,14 @@ would deadlock with the schedule's. A round is three transfers between every two
 3. a receipt. Closing a connection discards what the peer has not yet read, so without one a rank
    that ends its loop could take the last step away from a slower one.
 
-A lost connection wakes a gloo receive that has not begun, but no transfer that is under way. So
-only receives of one packet are awaited. A send never is: the receipt shows that it has arrived.
+When a peer dies, gloo wakes a receive that is still waiting for its first byte, but not a transfer
+that is half done. So a rank only ever waits for a receive that fits in one packet, and never for a
+send: the receipt shows that a send has arrived.
 """
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from enum import IntEnum
 from typing import Any
@@ -22,11 +23,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 
-from ..errors import ExchangeError
-
-Bytes = NDArray[np.uint8]
+from ..errors import ExchangeError, TokenFileError
+from ..tokens.compact import Bytes
+from .settings import Settings
 
 _HEADER, _BYTES, _RECEIPT, _NEVER_SENT = range(4)  # tags
 _ONE_PACKET_BYTES = 1024
@@ -36,27 +36,24 @@ _FOREVER = timedelta(days=3650)
 class _Status(IntEnum):
     OK = 0
     END = 1
-    SHARED_ERROR = 2
-    OWN_ERROR = 3
+    TOKEN_FILE_ERROR = 2
+    OTHER_ERROR = 3
 
 
 class Exchange:
-    """Connections to the other PP ranks, all of which must make theirs now, with the same keys.
+    """Connections to the other PP ranks, which must all make theirs now, with the same `store`."""
 
-    In the background a header is awaited for ever: its sender's trainer may be evaluating.
-    """
-
-    def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: float, *, in_background: bool
-    ) -> None:
-        self._rank, self._size = rank, size
-        self._timeout = timedelta(milliseconds=round(1000 * timeout))  # gloo's unit
-        self._header_timeout = _FOREVER if in_background else self._timeout
+    def __init__(self, store: dist.Store, settings: Settings) -> None:
+        rank, size = self._rank, self._size = settings.topology.pp_rank, settings.topology.pp_size
+        self._timeout = timedelta(milliseconds=round(1000 * settings.timeout))  # gloo's unit
+        # A background thread waits for a header without a limit, because the sender's trainer may
+        # be evaluating for an hour. The timeout then applies to this rank's trainer instead.
+        self._header_timeout = _FOREVER if settings.prefetch else self._timeout
         self._peers = [peer for peer in range(size) if peer != rank]
         self._lost: set[int] = set()
         self._awaited: int | None = None
         self._has_timed_out = False
-        self._sends: list[Any] = []  # dropping one would cancel it
+        self._sends: list[Any] = []  # kept until they have arrived, because dropping one cancels it
         try:
             self._group: Any = dist.ProcessGroupGloo(store, rank, size, self._timeout)
         except RuntimeError as error:
@@ -65,41 +62,40 @@ class Exchange:
                 "Set GLOO_SOCKET_IFNAME to a network interface that joins the nodes."
             ) from None
 
-    def share(
-        self,
-        step: int,
-        load: Callable[[], Sequence[Bytes] | None],
-        shared_error: type[Exception] | None = None,
-    ) -> list[Bytes] | None:
-        """Send `load()[r]` to each rank `r`, and return what each has for this one.
+    @contextlib.contextmanager
+    def reporting_errors(self, step: int, *, of_token_files: bool = False) -> Iterator[None]:
+        """If this block fails to load a step, tell the peers, whose `share` then raises.
 
-        None if any rank's `load` gives None. If one raises, so does every rank: a `shared_error`
-        as itself, and anything else as an `ExchangeError` on the other ranks.
+        They raise an `ExchangeError`, or with `of_token_files` a `TokenFileError` as itself.
         """
-        own_error = None
         try:
-            parts = load()
-            status = _Status.END if parts is None else _Status.OK
-            parts = parts or [np.empty(0, np.uint8)] * self._size
+            yield
         except Exception as error:
-            own_error = error
-            is_shared = shared_error is not None and isinstance(error, shared_error)
-            status = _Status.SHARED_ERROR if is_shared else _Status.OWN_ERROR
-            message = str(error) if is_shared else f"{type(error).__name__}: {error}"
-            parts = [np.array(bytearray(message.encode(errors="backslashreplace")))] * self._size
+            status, message = _Status.OTHER_ERROR, f"{type(error).__name__}: {error}"
+            if of_token_files and isinstance(error, TokenFileError):
+                status, message = _Status.TOKEN_FILE_ERROR, str(error)
+            data = np.array(bytearray(message.encode(errors="backslashreplace")))
+            self._round(step, status, [data] * self._size)
+            raise
+
+    def share(self, step: int, parts: Sequence[Bytes] | None) -> list[Bytes] | None:
+        """Send `parts[r]` to each rank `r`, and return what each rank has for this one.
+
+        A rank that has run out of data passes None, and then all ranks get None.
+        """
+        status = _Status.END if parts is None else _Status.OK
+        parts = parts or [np.empty(0, np.uint8)] * self._size
         headers, received = self._round(step, status, parts)
-        if own_error:
-            raise own_error
         for peer, (peer_step, peer_status, _) in headers.items():
             if peer_step != step:
                 raise ExchangeError(
                     f"PP rank {peer} is at step {peer_step:,}, but PP rank {self._rank} is at step "
                     f"{step:,}. Load the same state on every rank."
                 )
-            if peer_status in (_Status.SHARED_ERROR, _Status.OWN_ERROR) and peer in received:
+            if peer_status in (_Status.TOKEN_FILE_ERROR, _Status.OTHER_ERROR) and peer in received:
                 message = received[peer].tobytes().decode()
-                if peer_status == _Status.SHARED_ERROR and shared_error:
-                    raise shared_error(message)
+                if peer_status == _Status.TOKEN_FILE_ERROR:
+                    raise TokenFileError(message)
                 raise ExchangeError(f"PP rank {peer} failed to load step {step:,}. {message}")
         if len(received) < len(self._peers):
             raise ExchangeError(f"PP rank {self._rank} cannot get step {step:,}: {self.blame()}")
@@ -108,7 +104,7 @@ class Exchange:
         return [received.get(rank, parts[rank]) for rank in range(self._size)]
 
     def blame(self) -> str | None:
-        """Which rank keeps this one waiting, and what to do. None if it is no other."""
+        """Which peer this rank is waiting for, and what to do. None if it waits for none."""
         if self._lost:
             return (
                 f"PP rank {', '.join(map(str, sorted(self._lost)))} has died, or has closed or "
@@ -160,15 +156,15 @@ class Exchange:
         works = {}
         for peer in incoming:
             try:
-                receives = [group.recv([piece], peer, tag) for piece in _pieces(incoming[peer])]
-                self._sends += [group.send([p], peer, tag) for p in _pieces(outgoing[peer])]
+                receives = [group.recv([p], peer, tag) for p in _packets(incoming[peer])]
+                self._sends += [group.send([p], peer, tag) for p in _packets(outgoing[peer])]
                 works[peer] = receives[::-1]
             except RuntimeError:
                 self._lost.add(peer)
         return {peer: incoming[peer] for peer in works if self._wait(peer, works[peer], timeout)}
 
     def _wait(self, peer: int, works: Sequence[Any], timeout: timedelta) -> bool:
-        if self._has_timed_out:  # which has closed every connection, through no fault of this peer
+        if self._has_timed_out:  # a timeout closes all connections, so do not blame this peer
             return False
         self._awaited, start_time = peer, time.monotonic()
         try:
@@ -183,7 +179,7 @@ class Exchange:
         return True
 
 
-def _pieces(data: Bytes) -> list[torch.Tensor]:
-    """The last byte of a large message goes on its own, after the rest, and is awaited first."""
-    pieces = [data[:-1], data[-1:]] if len(data) > _ONE_PACKET_BYTES else [data]
-    return [torch.from_numpy(piece) for piece in pieces if len(piece)]
+def _packets(data: Bytes) -> list[torch.Tensor]:
+    """Split off the last byte of a large message. Once that has come, so has all the rest."""
+    packets = [data[:-1], data[-1:]] if len(data) > _ONE_PACKET_BYTES else [data]
+    return [torch.from_numpy(packet) for packet in packets if len(packet)]

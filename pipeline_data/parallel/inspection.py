@@ -1,4 +1,4 @@
-"""What a torch `DataLoader` shows of its order. Micro-batches themselves carry no numbers."""
+"""Looks into a torch `DataLoader` to catch mistakes that its micro-batches would not show."""
 
 import contextlib
 import numbers
@@ -29,7 +29,7 @@ def check_layout(source: Any, owned: list[int], micro_batch_num: int, ownership:
 
 
 def base_claims(source: Any, *more_settings: str) -> dict[str, int]:
-    """Of the base of a `PPRankOwnedSampler`, which must be the same on all PP ranks."""
+    """The settings of the base of a `PPRankOwnedSampler`. All PP ranks must have the same."""
     sampler = _owned_sampler(source)
     if sampler is None:
         return {}
@@ -49,7 +49,7 @@ def epochs(source: Any) -> list[int]:
     parts = [owned.base] if owned is not None else _samplers(source)
     parts.append(getattr(source, "dataset", None))
     values = [getattr(part, "epoch", None) for part in parts if hasattr(part, "set_epoch")]
-    values.append(None if owned is None else owned._epoch)
+    values.append(None if owned is None else owned.given_epoch)
     return [int(value) for value in values if isinstance(value, numbers.Integral)]
 
 

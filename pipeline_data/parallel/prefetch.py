@@ -15,10 +15,9 @@ _WATCHED_SECONDS = 2
 
 
 class Prefetcher(Generic[T]):
-    """The items of `items`, then its error or None. With `depth` 0 there is no thread.
+    """Makes up to `depth` items ahead in a thread. With `depth` 0 there is no thread.
 
-    `interrupt` wakes `items` if it is blocked. Neither may refer to the loader: the thread would
-    keep it alive, and with it itself.
+    `interrupt` must wake `items` if that is blocked.
     """
 
     def __init__(
@@ -41,13 +40,14 @@ class Prefetcher(Generic[T]):
             )
             self._thread.start()
 
-    def get(self, timeout: float, lateness: Callable[[], Exception]) -> T | None:
+    def get(self, timeout: float, timeout_error: Callable[[], Exception]) -> T | None:
+        """The next item, or None after the last. An error of `items` is raised in its turn."""
         if self._thread is None:
             return next(self._items, None)
         try:
             result = self._results.get(timeout=timeout)
         except queue.Empty:
-            raise lateness() from None
+            raise timeout_error() from None
         self._room.release()
         if isinstance(result, BaseException):
             raise result
@@ -56,21 +56,22 @@ class Prefetcher(Generic[T]):
     def stop(self, patience: float) -> bool:
         """Returns whether the thread has ended within `patience` seconds."""
         if os.getpid() != self._pid:
-            return True  # a forked worker has the connections, but they are not its own
+            return True  # a forked child must not close the connections of its parent
         self._is_stopped = True
         self._room.release()
         self._interrupt()
         if self._thread is None:
             self._items.close()
             return True
-        if self._thread is not threading.current_thread():  # the garbage collector runs anywhere
+        if self._thread is not threading.current_thread():  # a finalizer may run in any thread
             self._thread.join(patience)
         return not self._thread.is_alive()
 
     def finish(self, timeout: float) -> None:
-        """Stop for good, as at exit, where a thread that comes out of torch aborts the process.
+        """Stop when the loader is collected, or at exit.
 
-        So it is awaited for as long as the process computes. One that only waits is left behind.
+        A thread that returns from torch while Python shuts down aborts the process. So a thread
+        that is still computing is awaited. One that is only blocked is left behind.
         """
         deadline = time.monotonic() + timeout
         while True:

@@ -27,7 +27,7 @@ class BlockPool:
 
 
 class _Loan:
-    """The base of every array and tensor over the memory, so it dies with the last of them."""
+    """Every array and tensor over the memory refers to this, so it is freed after the last one."""
 
     def __init__(self, memory: NDArray[np.uint8], spare: deque[NDArray[np.uint8]]) -> None:
         self._memory, self._spare = memory, weakref.ref(spare)

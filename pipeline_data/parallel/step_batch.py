@@ -1,16 +1,22 @@
 """One DP rank's share of a step, and its parts."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .. import _checks
-from ..tokens.batch import FIELDS
+from .._devices import SideStream
+from .._native import kernels
+from ..order.schedule import Numbers
+from ..tokens.batch import FIELDS, Batch
+from ..tokens.marks import Marks, bit_plane
 
 
 class MicroFacts(NamedTuple):
-    """Kept on the host, so that cutting a batch never waits for the device."""
+    """The counts of a micro-batch. They stay on the host, so reading them never waits for a GPU."""
 
     num_targets: int
     num_segments: int
@@ -19,9 +25,21 @@ class MicroFacts(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StepBatch:
-    """Tensors of the shape [micro_batch_num * micro_batch_size, seq_len / cp_size].
+    """One DP rank's share of a step, as `PipelineLoader` yields it. The tensors are yours to keep.
 
-    A field that was not asked for is None. The tensors are the trainer's to keep.
+    Attributes:
+        step: The number of the step.
+        input_ids, targets, segment_ids, position_ids: As in `Batch`, with the shape
+            [micro_batch_num * micro_batch_size, seq_len / cp_size]. None if not asked for.
+        source_ids: For each row, an index into `recipe.sources`, or -1 if the row is padding.
+        cu_seqlens: For variable-length attention. It has a row for each micro-batch: 0, and the
+            end of each segment when the micro-batch's whole rows are laid end to end. Shorter
+            rows repeat their last entry.
+
+    Example:
+        >>> batch = next(iter(PipelineLoader(TokenStream(recipe), micro_batch_size=2)))
+        >>> batch.micro_batch_num, tuple(batch.micro(0).input_ids.shape)
+        (2, (2, 8))
     """
 
     step: int
@@ -30,9 +48,7 @@ class StepBatch:
     segment_ids: torch.Tensor | None = None
     position_ids: torch.Tensor | None = None
     source_ids: torch.Tensor
-    """For each row, an index in `recipe.sources`, or -1 if the row is padding."""
     cu_seqlens: torch.Tensor
-    """For each micro-batch of whole rows, flattened: 0, each segment's end, the total repeated."""
     _facts: tuple[MicroFacts, ...] = field(repr=False)
 
     @property
@@ -74,4 +90,44 @@ class StepBatch:
             **{name: t[start * size : stop * size] for name, t in tensors.items() if t is not None},
             cu_seqlens=torch.atleast_2d(self.cu_seqlens)[start:stop],
             _facts=self._facts[start:stop],
+        )
+
+
+class StepBatchMaker:
+    """Turns whole, assembled rows into a `StepBatch`: it counts them, cuts them and moves them."""
+
+    def __init__(self, seq_len: int, micro_batch_size: int, columns: list[slice]) -> None:
+        """`columns` are the parts of each row that this CP rank keeps."""
+        self.micro_batch_size = micro_batch_size
+        self._seq_len, self._columns = seq_len, columns
+        is_kept = np.zeros(seq_len, bool)
+        for kept in columns:
+            is_kept[kept] = True
+        self._kept_plane, self._num_kept = bit_plane(is_kept), int(is_kept.sum())
+
+    def make(
+        self, step: int, batch: Batch, marks: Marks, sources: Numbers, side_stream: SideStream
+    ) -> tuple[StepBatch, list[torch.Tensor]]:
+        """The batch, and all its tensors."""
+        cu_seqlens, facts = self._segments(marks)
+        arrays = {name: self._cut(getattr(batch, name)) for name in batch.fields}
+        arrays |= {"source_ids": np.asarray(sources), "cu_seqlens": cu_seqlens}
+        tensors = {name: side_stream.move(array) for name, array in arrays.items()}
+        side_stream.wait()
+        return StepBatch(step=step, **tensors, _facts=facts), list(tensors.values())
+
+    def _cut(self, array: NDArray[Any]) -> NDArray[Any]:
+        if self._num_kept == self._seq_len:
+            return array
+        return np.concatenate([array[:, kept] for kept in self._columns], axis=1)
+
+    def _segments(self, marks: Marks) -> tuple[NDArray[np.int32], tuple[MicroFacts, ...]]:
+        arguments = marks, self._seq_len, self._kept_plane, self.micro_batch_size
+        tallies = kernels.segment_bounds(*arguments, None)
+        cu_seqlens = np.empty((len(tallies), 1 + max(tallies)[0]), np.int32)
+        kernels.segment_bounds(*arguments, cu_seqlens)
+        num_positions = self.micro_batch_size * self._num_kept
+        return cu_seqlens, tuple(
+            MicroFacts(num_positions - num_ignored, num_segments, longest)
+            for num_segments, longest, num_ignored in tallies
         )

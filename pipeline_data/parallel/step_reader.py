@@ -1,136 +1,103 @@
-"""Reads, exchanges and assembles one rank's share of a step."""
+"""Takes one rank's share of a step through all stations: plan, read, exchange and assemble."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._devices import SideStream
-from .._native import kernels
 from ..errors import TokenFileError
-from ..ownership import micro_batches_per_step
-from ..tokens.batch import empty_batch, mark_padding
-from ..tokens.stream import TokenStream
-from .exchange import Bytes, Exchange
-from .loader import Loaded, Ownership, Steps
+from ..order.schedule import Numbers
+from ..tokens.assembly import assemble
+from ..tokens.batch import Batch, empty_batch
+from ..tokens.compact import CompactRows
+from ..tokens.marks import Marks, marks_bytes
+from ..tokens.parts import StreamParts
+from ..tokens.plan import Plan
+from .exchange import Exchange
+from .loop import Loaded, Steps
 from .recycling import BlockPool
-from .step_batch import MicroFacts, StepBatch
-from .topology import Topology
-
-
-class _Plan(NamedTuple):
-    rows: list[int]  # of the global batch
-    owned: list[NDArray[np.int64]]  # for each PP rank, the indices into `rows` that it reads
+from .settings import Settings
+from .shares import RowShare, row_share
+from .step_batch import StepBatchMaker
 
 
 @dataclass
 class StepReader:
-    stream: TokenStream
-    topology: Topology
-    owners: Ownership
-    micro_batch_size: int
+    parts: StreamParts
+    settings: Settings
+    maker: StepBatchMaker
     fields: tuple[str, ...]
-    columns: list[slice]  # of each row, which this CP rank keeps
     read_threads: int
-    side_stream: SideStream
-    _plans: dict[int, _Plan] = field(default_factory=dict)
+    _shares: dict[int, RowShare] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        seq_len = self.stream.recipe.seq_len
-        item_bytes = [file.dtype.itemsize for file in self.stream.files]
-        self._window_bytes = (seq_len + 1) * np.array([*item_bytes, 0])  # file -1 is padding
-        self._sample_keys = [f"samples/{source.name}" for source in self.stream.recipe.sources]
-        self._is_ignored = np.zeros(seq_len, np.uint8)  # where a boundary costs this rank a target
-        for columns in self.columns:
-            self._is_ignored[columns] = self.stream.recipe.ignore_boundary_targets
+        self._sample_counters = [f"samples/{name}" for name in self.parts.schedule.num_rows]
 
-    def steps(self, steps: range, exchange: Exchange | None) -> Steps:
+    @property
+    def counters(self) -> list[str]:
+        return ["bytes_read", *self._sample_counters]
+
+    def share(self, batch_size: int) -> RowShare:
+        """It raises a `RecipeError` if the layout does not divide `batch_size`."""
+        if batch_size not in self._shares:
+            self._shares[batch_size] = row_share(
+                self.settings, batch_size, self.maker.micro_batch_size
+            )
+        return self._shares[batch_size]
+
+    def steps(self, steps: range, side_stream: SideStream, exchange: Exchange | None) -> Steps:
         blocks = BlockPool()
         for step in steps:
-            yield self._load(step, exchange, blocks)
+            yield self._load(step, side_stream, exchange, blocks)
 
-    def plan(self, batch_size: int) -> _Plan:
-        """Micro-batch `m` of DP rank `r` is micro-batch `m * dp_size + r` of the global batch."""
-        if batch_size not in self._plans:
-            dp_size, size = self.topology.dp_size, self.micro_batch_size
-            num_micros = micro_batches_per_step(batch_size, dp_size, size)
-            by_rank = np.arange(batch_size).reshape(num_micros, dp_size, size)
-            rows = by_rank[:, self.topology.dp_rank]
-            indices = np.arange(rows.size).reshape(rows.shape)
-            owned = [
-                indices[self.owners.micros_of(pp_rank, num_micros)].ravel()
-                for pp_rank in range(self.owners.pp_size)
-            ]
-            self._plans[batch_size] = _Plan(rows.ravel().tolist(), owned)
-        return self._plans[batch_size]
-
-    def _load(self, step: int, exchange: Exchange | None, blocks: BlockPool) -> Loaded:
-        reader, rule = self.stream._reader, self.stream._rule
-        rows, owned = self.plan(self.stream.batch_size(step))
-        sources, files, offsets, _ = self.stream.locate(step, rows)
-        batch = empty_batch(len(rows), rule.seq_len, self.fields, blocks.take)
-        segment_ends = np.empty((len(rows), -(-rule.seq_len // 8)), np.uint8)
-        assembly = rule.assembly(batch, len(rows), segment_ends)
-        own = owned[self.owners.pp_rank]
-        counts = {"bytes_read": int(self._window_bytes[files[own]].sum())}
-
-        def read_own_windows() -> list[Bytes]:
-            with self._blaming(step):
-                windows = reader.read(files[own], offsets[own], self.read_threads)
-            return [windows.reshape(-1)] * len(owned)
-
+    def _load(
+        self, step: int, side_stream: SideStream, exchange: Exchange | None, blocks: BlockPool
+    ) -> Loaded:
+        schedule, reader = self.parts.schedule, self.parts.reader
+        share = self.share(schedule.batch_size(step))
+        batch = empty_batch(len(share.rows), reader.rule.seq_len, self.fields, blocks.take)
+        marks = np.empty((len(share.rows), marks_bytes(reader.rule.seq_len)), np.uint8)
+        counts: dict[str, int] = {}
         if exchange is None:
-            with self._blaming(step):
-                reader.read_into(assembly, files, offsets, self.read_threads)
+            with self._naming_this_rank(step):
+                plan = self.parts.plan(step, share.rows)
+                reader.read_and_assemble(plan, batch, marks, self.read_threads)
+            sources = plan.source
         else:
-            parts = exchange.share(step, read_own_windows, TokenFileError) or []
-            for part, indices in zip(parts, owned, strict=True):
-                assembly.fill(part.reshape(len(indices), reader.window_bytes), indices)
-            counts |= self.owners.traffic([parts[self.owners.pp_rank]] * len(owned), parts)
-
-        samples = Counter(sources.tolist())
-        padding = [0] * (len(rows) // self.micro_batch_size)  # its rows in each micro-batch
-        if samples.pop(-1, 0):
-            is_padding = sources < 0
-            mark_padding(batch, is_padding)
-            segment_ends[is_padding] = 0
-            padding = is_padding.reshape(len(padding), -1).sum(axis=1).tolist()
-        counts |= {self._sample_keys[source]: count for source, count in samples.items()}
-        cu_seqlens, facts = self._segments(segment_ends, padding)
-        arrays = {name: self._cut(getattr(batch, name)) for name in self.fields}
-        arrays |= {"source_ids": sources, "cu_seqlens": cu_seqlens}
-        tensors = [self.side_stream.move(array) for array in arrays.values()]
-        self.side_stream.wait()
-        step_batch = StepBatch(step=step, **dict(zip(arrays, tensors, strict=True)), _facts=facts)
+            plan, counts = self._read_with_peers(step, share, exchange, batch, marks)
+            sources, _, _ = schedule.draws(step, share.rows)
+        counts |= {"bytes_read": reader.stored_bytes(plan), **self._samples(sources)}
+        step_batch, tensors = self.maker.make(step, batch, marks, sources, side_stream)
         return Loaded(step_batch, tensors, counts)
 
-    def _cut(self, array: NDArray[Any]) -> NDArray[Any]:
-        if self.topology.cp_size == 1:
-            return array
-        return np.concatenate([array[:, columns] for columns in self.columns], axis=1)
-
-    def _segments(
-        self, segment_ends: Bytes, padding: list[int]
-    ) -> tuple[NDArray[np.int32], tuple[MicroFacts, ...]]:
-        """`cu_seqlens` and the facts of each micro-batch, from a bit for each position."""
-        size, row_targets = self.micro_batch_size, len(self._is_ignored) // self.topology.cp_size
-        tallies = kernels.segment_bounds(segment_ends, self._is_ignored, size, None)
-        cu_seqlens = np.empty((len(tallies), 1 + max(tallies)[0]), np.int32)
-        kernels.segment_bounds(segment_ends, self._is_ignored, size, cu_seqlens)
-        facts = [
-            MicroFacts((size - rows) * row_targets - ignored, num_segments, longest)
-            for rows, (num_segments, longest, ignored) in zip(padding, tallies, strict=True)
+    def _read_with_peers(
+        self, step: int, share: RowShare, exchange: Exchange, batch: Batch, marks: Marks
+    ) -> tuple[Plan, dict[str, int]]:
+        """Fill `batch` and `marks`. Returns the plan of this rank's own rows, and the traffic."""
+        reader = self.parts.reader
+        with exchange.reporting_errors(step, of_token_files=True), self._naming_this_rank(step):
+            plan = self.parts.plan(step, share.own_rows)
+            sent = [reader.read(plan, self.read_threads).to_bytes()] * len(share.owned)
+        received = exchange.share(step, sent) or []
+        parts = [
+            (rows, CompactRows.from_bytes(data, len(rows), reader.rule.seq_len, reader.width))
+            for rows, data in zip(share.owned, received, strict=True)
         ]
-        return cu_seqlens, tuple(facts)
+        assemble(reader.rule, parts, batch, marks)
+        return plan, self.settings.traffic(sent, received)
+
+    def _samples(self, sources: Numbers) -> dict[str, int]:
+        drawn = Counter(sources.tolist())
+        return {self._sample_counters[source]: n for source, n in drawn.items() if source >= 0}
 
     @contextmanager
-    def _blaming(self, step: int) -> Iterator[None]:
+    def _naming_this_rank(self, step: int) -> Iterator[None]:
         try:
             yield
         except TokenFileError as error:
-            reader = f"PP rank {self.topology.pp_rank} of DP rank {self.topology.dp_rank}"
+            topology = self.settings.topology
+            reader = f"PP rank {topology.pp_rank} of DP rank {topology.dp_rank}"
             raise TokenFileError(f"{reader} could not read step {step:,}. {error}") from None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch.distributed as dist
 
-from .. import _checks, _world
+from .. import _checks, _torch_internals, _world
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -19,8 +19,21 @@ Names = str | Iterable[str] | None
 class Topology:
     """This rank's place along data, pipeline and context parallelism.
 
-    Ranks with the same three places, such as tensor-parallel ones, get the same data. The groups
-    are torch's, of any backend. No data is sent on them: they tell the loader whom to meet.
+    Most trainers use `from_mesh` or `data_parallel`. Ranks that agree in all three ranks below,
+    as tensor-parallel ones do, get the same data.
+
+    Args:
+        dp_rank, dp_size: Data parallelism: each rank gets other rows.
+        pp_rank, pp_size: Pipeline parallelism: all stages get the same rows, and share the reading.
+        cp_rank, cp_size: Context parallelism: each rank gets other columns of the same rows.
+        pp_group, dp_group, cp_group: torch's process groups, of any backend. No data is sent on
+            them: they tell the loader which ranks to meet. Only the exchange needs one, `pp_group`.
+        same_data_groups: Groups, such as the tensor-parallel one, whose loaders are compared too.
+
+    Example:
+        >>> loader = PipelineLoader(TokenStream(recipe), Topology(dp_size=2), micro_batch_size=2)
+        >>> len(next(iter(loader)).input_ids), recipe.global_batch_size
+        (2, 4)
     """
 
     dp_rank: int = 0
@@ -79,11 +92,15 @@ class Topology:
         if mesh.get_coordinate() is None:
             raise ValueError(f"This rank is not in {mesh}. Pass a mesh that holds it.")
         _refuse_part_of_a_mesh(mesh, _as_tuple(same_data))
-        twins = [mesh.get_group(name) for name in dimensions["same_data"]]
-        places: dict[str, Any] = {"same_data_groups": tuple(g for g in twins if g.size() > 1)}
+        tp_groups = [mesh.get_group(name) for name in dimensions["same_data"]]
+        places: dict[str, Any] = {"same_data_groups": tuple(g for g in tp_groups if g.size() > 1)}
         for axis in ("dp", "pp", "cp"):
             if names := dimensions[axis]:
-                joined = mesh[tuple(names)]._flatten() if len(names) > 1 else mesh[names[0]]
+                joined = (
+                    _torch_internals.flattened(mesh[tuple(names)])
+                    if len(names) > 1
+                    else mesh[names[0]]
+                )
                 group = joined.get_group()
                 places[f"{axis}_group"] = group
                 places[f"{axis}_rank"], places[f"{axis}_size"] = _place_in(axis, group)
@@ -113,7 +130,7 @@ def checked_topology(topology: Topology | None) -> Topology:
 
 def _refuse_part_of_a_mesh(mesh: "DeviceMesh", same_data: tuple[str, ...]) -> None:
     """A slice may leave out only dimensions whose ranks are meant to get the same data."""
-    root = mesh._get_root_mesh()
+    root = _torch_internals.root_of(mesh)
     sizes = dict(zip(root.mesh_dim_names or (), root.shape, strict=False))
     left_out = [name for name in same_data if name not in (mesh.mesh_dim_names or ())]
     if mesh.size() * math.prod(sizes.get(name, 1) for name in left_out) < root.size():

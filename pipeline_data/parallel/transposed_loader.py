@@ -3,35 +3,47 @@
 import base64
 import copy
 import io
-import itertools
 import json
 import pickle
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from .. import _checks, _states
-from .._devices import SideStream
 from ..errors import ExchangeError, StateError
-from . import inspection, packing
-from .exchange import Bytes, Exchange
-from .loader import Loaded, Loader, Ownership, Steps
-from .meeting import Claims
+from . import inspection
+from .loader import Loader
+from .loop import Loop, Stage
+from .settings import Settings
 from .topology import Topology
+from .transposed_pass import Pass, Snapshot
 
 MicroBatches = list[dict[str, Any]]
 
 STATE_VERSION = 1
 
+_NOTHING = range(0)  # the source of a rank that owns no micro-batch
 
-class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
-    """Yields, for each step, its `micro_batch_num` dicts in order.
 
-    `owned_micro_batches` yields this rank's own, in order. After a `break` the next iteration goes
-    on; after the end or `set_epoch` it starts a new pass. docs/transposed.md has the details.
+class TransposedLoader(Loader):
+    """Shares the loading of any data among the PP ranks. It yields each step as a list of dicts.
+
+    After a `break` the next loop goes on. After the end, or after `set_epoch`, it starts a new
+    pass over the iterable. docs/transposed.md has the details.
+
+    Args:
+        owned_micro_batches: An iterable of this rank's own micro-batches, in order, such as a
+            `DataLoader` over a `PPRankOwnedSampler`. Each is a dict of tensors and plain values.
+        topology: This rank's place in the parallel layout.
+        micro_batch_num: The micro-batches of a step, over all PP ranks.
+        routes: For a field, the PP ranks that need it; -1 is the last. Others go to all.
+        ownership, device, prefetch, timeout: As for `PipelineLoader`.
+
+    Example:
+        >>> own = [{"label": n} for n in range(5)]
+        >>> list(TransposedLoader(own, Topology(), micro_batch_num=2))
+        [[{'label': 0}, {'label': 1}], [{'label': 2}, {'label': 3}]]
     """
 
     def __init__(
@@ -46,95 +58,101 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
         prefetch: int = 2,
         timeout: float = 600,
     ) -> None:
-        super().__init__(topology, ownership, device, prefetch, timeout)
+        settings = Settings.checked(topology, ownership, device, prefetch, timeout)
         self.micro_batch_num = _checks.integer("micro_batch_num", micro_batch_num, 1)
-        self.routes = _checked_routes(routes or {}, self.topology.pp_size)
-        owned = self._owners.micros_of(self.topology.pp_rank, self.micro_batch_num)
-        self._is_idle = not owned
-        self._given = owned_micro_batches  # an idle rank too must see its epoch change
-        self._source: Any = () if self._is_idle else owned_micro_batches
+        self.routes = _checked_routes(routes or {}, settings.topology.pp_size)
+        owned = settings.micros_of(settings.topology.pp_rank, self.micro_batch_num)
+        # A rank that owns nothing never iterates what it was given, but does watch its epoch.
+        self._given = owned_micro_batches
+        self._source: Any = owned_micro_batches if owned else _NOTHING
         if not isinstance(self._source, Iterable):
             raise TypeError(f"owned_micro_batches must be iterable, not {owned_micro_batches!r}.")
-        self._pass: _Pass | None = None
-        self._epochs: list[int] | None = None  # at the first step of the pass
-        self._has_failed = False
-        # The iterable's state after the last consumed step, while it has run ahead of that.
-        self._snapshot: Any = None
-        # Another owner ended the last pass, and left this rank's iterable in the middle of it.
-        self._was_cut_short = self._resumes_cut_short = False
+        self._pass: Pass | None = None  # the latest
         claims = {"micro_batch_num": self.micro_batch_num, "routes": self.routes}
-        self._introduce(claims, inspection.base_claims(self._source))
-        # The passes of different pipelines may end at different steps.
-        self._places = {axis: place for axis, place in self._places.items() if axis == "PP"}
+        self._loop = Loop(
+            settings,
+            {"the loader": type(self).__name__, **claims},
+            inspection.base_claims(self._source),
+            awaits_other_pipelines=False,  # their passes may end at other steps
+        )
+        self._loop.move(Stage.IDLE, 0, Snapshot())
+        super().__init__(self._loop)
         inspection.check_layout(self._given, owned, self.micro_batch_num, self.ownership)
 
     def __iter__(self) -> Iterator[MicroBatches]:
-        self._check_open()
+        self._loop.check_open()
         return self._steps()
 
     def state_dict(self) -> dict[str, str]:
         """One string, under a key that names the rank. It counts consumed steps only."""
-        state = self._describe()
-        if not self._is_idle:
+        state, iterable_state = self._describe(), self._loop.state.snapshot.iterable_state
+        if self._source is not _NOTHING:
             self._check_stateful()
-            snapshot = self._source.state_dict() if self._snapshot is None else self._snapshot
-            state["iterable"] = _as_text(snapshot)
+            is_unmoved = iterable_state is None
+            state["iterable"] = _as_text(
+                self._source.state_dict() if is_unmoved else iterable_state
+            )
         return {self._key(): json.dumps(state)}
 
     def load_state_dict(self, state: Mapping[str, str]) -> None:
         """Go on from `state`, on the layout that saved it, also in the middle of an iteration."""
-        step, was_cut_short, snapshot = self._parsed(state)
-        if not self._is_idle:
+        step, snapshot = self._parsed(state)
+        if self._source is not _NOTHING:
             self._check_stateful()
-        self._drop_pass()
-        if not self._is_idle:
-            self._source.load_state_dict(copy.deepcopy(snapshot))
-        self._step, self._snapshot, self._has_failed = step, snapshot, False
-        self._was_cut_short = self._resumes_cut_short = was_cut_short
+        self._leave_pass()
+        if self._source is not _NOTHING:
+            self._source.load_state_dict(copy.deepcopy(snapshot.iterable_state))
+        self._loop.move(Stage.LOADED, step, snapshot)
 
     def _steps(self) -> Iterator[MicroBatches]:
-        if self._run and self._epochs != inspection.epochs(self._given):
-            self._drop_pass()
-        for taken in itertools.count():
-            if self._has_failed:
-                raise ExchangeError(
-                    "This loader has failed, and lost its place in the iterable. "
-                    "Load a state on every rank, or make a new loader."
-                )
-            try:
-                loaded = self._next(opens_loop=taken == 0)
-            except BaseException:
-                self._has_failed = True
-                raise
+        loop = self._loop
+        if self._pass and loop.is_running and self._pass.epochs != inspection.epochs(self._given):
+            self._leave_pass()
+        loop.rejoin()
+        while True:
+            current = self._pass if self._pass and loop.is_running else self._start_pass()
+            loaded = loop.take()
             if loaded is None:
-                self._snapshot = None
-                self._was_cut_short = self._pass is not None and not self._pass.has_ended
-                self._pass = None
+                loop.move(Stage.IDLE, loop.state.step, Snapshot(None, not current.has_run_out))
                 return
-            if self._epochs is None:  # not earlier: a sampler that resumes sets its own epoch
-                self._epochs = inspection.epochs(self._given)
-            micro_batches, self._snapshot = loaded
-            yield micro_batches
+            if current.epochs is None:  # only now, because a sampler that resumes sets its epoch
+                current.epochs = inspection.epochs(self._given)
+            yield loaded.value
 
-    def _start(self) -> Callable[[Exchange | None], Steps]:
-        if self._resumes_cut_short:
-            iter(self._source)  # takes up the loaded place, which the unbroken run also abandoned
-        self._was_cut_short = self._resumes_cut_short = False
-        self._epochs = None
-        self._pass = _Pass(
+    def _start_pass(self) -> Pass:
+        loop = self._loop
+        loop.check_open()
+        stage, step, snapshot = loop.state
+        if stage is Stage.FAILED:
+            raise ExchangeError(
+                "This loader has failed, and lost its place in the iterable. "
+                "Load a state on every rank, or make a new loader."
+            )
+        if stage is Stage.LOADED and snapshot.was_cut_short:
+            # The iterable would resume in mid-pass, where the unbroken run started a new pass.
+            # An iterator that is thrown away uses up its loaded state.
+            iter(self._source)
+        # The iterator is made before the exchange, so that workers it forks inherit no connection.
+        self._pass = Pass(
             self._source,
             iter(self._source),
-            self._step,
-            self._owners,
+            step,
+            loop.settings,
             self.micro_batch_num,
             self.routes,
-            self._side_stream,
+            loop.side_stream,
         )
-        self._snapshot = self._pass.snapshot()
-        return self._pass.steps
+        loop.move(Stage.IDLE, step, self._pass.snapshot())
+        loop.start(self._pass.steps, inspection.base_claims(self._source, "epoch"))
+        return self._pass
 
-    def _claims_at_start(self) -> Claims:
-        return inspection.base_claims(self._source, "epoch")
+    def _leave_pass(self) -> None:
+        self._loop.stop(
+            Stage.FAILED, patience=self.timeout
+        )  # until the iterable is known to be free
+        if self._pass and self._pass.is_loading:
+            raise ExchangeError("The iterable is still busy with an earlier step. Make a new one.")
+        self._loop.stop(Stage.IDLE)
 
     def _key(self) -> str:
         return f"dp{self.topology.dp_rank}-pp{self.topology.pp_rank}-cp{self.topology.cp_rank}"
@@ -145,15 +163,10 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
             **{name: getattr(self.topology, name) for name in ("dp_size", "pp_size", "cp_size")},
             "micro_batch_num": self.micro_batch_num,
             "ownership": self.ownership,
-            "step": self._step,
-            "was_cut_short": self._was_cut_short,
+            "step": self._loop.state.step,
+            "was_cut_short": self._loop.state.snapshot.was_cut_short,
             "iterable": None,
         }
-
-    def _drop_pass(self) -> None:
-        self._stop(self.timeout)
-        if self._pass and self._pass.is_loading:
-            raise ExchangeError("The iterable is still busy with an earlier step. Make a new one.")
 
     def _check_stateful(self) -> None:
         if not hasattr(self._source, "state_dict"):
@@ -162,7 +175,7 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
                 "Use torchdata's StatefulDataLoader, or add state_dict and load_state_dict."
             )
 
-    def _parsed(self, state: Mapping[str, str]) -> tuple[int, bool, Any]:
+    def _parsed(self, state: Mapping[str, str]) -> tuple[int, Snapshot]:
         if not isinstance(state, Mapping) or self._key() not in state:
             found = list(state) if isinstance(state, Mapping) else state
             raise StateError(
@@ -175,95 +188,8 @@ class TransposedLoader(Loader[tuple[MicroBatches, Any]]):
             raise StateError(f"This state is damaged ({error}). Load an earlier one.") from None
         layout = ("dp_size", "pp_size", "cp_size", "micro_batch_num", "ownership")
         _states.check(self, saved, self._describe(), same=layout, cure="Resume on the same layout.")
-        snapshot = None if self._is_idle else _from_text(saved["iterable"])
-        return _states.count(saved, "step"), saved["was_cut_short"], snapshot
-
-
-@dataclass
-class _Pass:
-    """One iteration of the iterable, as the prefetcher runs it."""
-
-    source: Any
-    iterator: Iterator[Any]
-    first_step: int
-    owners: Ownership
-    micro_batch_num: int
-    routes: dict[str, list[int]]
-    side_stream: SideStream
-    has_ended: bool = False
-    is_loading: bool = False
-
-    def snapshot(self) -> Any:
-        has_state = hasattr(self.source, "state_dict")
-        return copy.deepcopy(self.source.state_dict()) if has_state else None
-
-    def steps(self, exchange: Exchange | None) -> Steps:
-        for step in itertools.count(self.first_step):
-            loaded = self._load(step, exchange)
-            if loaded is None:
-                return
-            yield loaded
-
-    def _load(self, step: int, exchange: Exchange | None) -> Loaded | None:
-        ranks = range(self.owners.pp_size) if exchange else [self.owners.pp_rank]
-        sent, snapshot = None, None
-
-        def load_own() -> list[Bytes] | None:
-            nonlocal sent, snapshot
-            self.is_loading = True
-            try:
-                sent, snapshot = self._packed_for(ranks), self.snapshot()
-            finally:
-                self.is_loading = False
-            return sent
-
-        received = exchange.share(step, load_own) if exchange else load_own()
-        if sent is None or received is None:
-            return None
-        tensors: list[torch.Tensor] = []
-
-        def place(tensor: torch.Tensor) -> torch.Tensor:
-            tensors.append(self.side_stream.move(tensor))
-            return tensors[-1]
-
-        by_number: dict[int, dict[str, Any]] = {}
-        for rank, data in zip(ranks, received, strict=True):
-            numbers = self.owners.micros_of(rank, self.micro_batch_num)
-            by_number.update(zip(numbers, packing.unpack(data, place), strict=True))
-        self.side_stream.wait()
-        if step == self.first_step and tensors:
-            self._warn_of_copies(received)
-        micro_batches = [by_number[number] for number in range(self.micro_batch_num)]
-        counts = self.owners.traffic(sent, received) if exchange else {}
-        return Loaded((micro_batches, snapshot), tensors, counts)
-
-    def _warn_of_copies(self, parts: list[Bytes]) -> None:
-        """A few bytes, such as the labels that `routes` leaves, may be equal by chance."""
-        of_owners = parts[: self.micro_batch_num]
-        telling = [part.tobytes() for part in of_owners if len(part) > 1024 or not self.routes]
-        if len(set(telling)) < len(telling):
-            warnings.warn(
-                f"Two PP ranks have loaded the same micro-batches for step {self.first_step:,}. "
-                "Each must yield only its own: wrap the sampler in PPRankOwnedSampler.",
-                stacklevel=1,
-            )
-
-    def _packed_for(self, ranks: Iterable[int]) -> list[Bytes] | None:
-        """This rank's next micro-batches, as each of `ranks` gets them, or None at the end."""
-        count = len(self.owners.micros_of(self.owners.pp_rank, self.micro_batch_num))
-        own = [packing.freeze(micro) for micro in itertools.islice(self.iterator, count)]
-        if len(own) < count:
-            self.has_ended = True
-            return None
-        withheld = [
-            frozenset(name for name, route in self.routes.items() if rank not in route)
-            for rank in ranks
-        ]
-        packed = {
-            names: packing.pack([{k: v for k, v in m.items() if k not in names} for m in own])
-            for names in set(withheld)
-        }
-        return [packed[names] for names in withheld]
+        iterable_state = None if self._source is _NOTHING else _from_text(saved["iterable"])
+        return _states.count(saved, "step"), Snapshot(iterable_state, saved["was_cut_short"])
 
 
 def _checked_routes(routes: Any, pp_size: int) -> dict[str, list[int]]:

@@ -11,12 +11,12 @@ import numpy as np
 from .. import _checks, _world
 from ..order.permutation import Key, Permutation, as_array
 from .runs import Runs
-from .seekable import EpochOrder, Indices, SeekableSampler, size_of
+from .seekable import EpochOrder, IndexStream, Indices, SeekableSampler, size_of
 
 
 @dataclass(frozen=True)
 class _Draw:
-    """`count` entries of `pool` from `start` on, going round; `key` shuffles the pool first."""
+    """`count` entries of `pool` from `start` on, wrapping around. `key` shuffles the pool first."""
 
     pool: Runs
     start: int
@@ -33,9 +33,23 @@ class _Draw:
 class DistributedSamplerChunkByNode(SeekableSampler):
     """Gives a rank indices of its own node's chunks and of the parts that all nodes share.
 
-    `dataset` is `all_datasets` end to end, and `chunk_or_not` flags the chunks. All nodes have
-    the same quota of indices in an epoch. A node fills it from its chunks, then with shared items
-    that no other node gets, and then, if those run out, with repeats of all that it can read.
+    All nodes have the same quota of indices in an epoch. A node fills it from its chunks, then
+    with shared items that no other node gets, and then, if those run out, with repeats.
+
+    Args:
+        dataset: `all_datasets`, end to end.
+        all_datasets: Its parts. Every node must know the length of each.
+        chunk_or_not: For each part, whether it is a chunk: a part that only one node has.
+        num_replicas, rank: The DP size and rank. By default those of `torch.distributed`.
+        shuffle, seed, drop_last: As for torch's `DistributedSampler`.
+        node_rank, node_number: This node's number, and how many nodes there are.
+        process_num_per_node, rank_within_local_node: The DP ranks of a node, and which is this.
+
+    Example:
+        >>> parts, are_chunks = [range(4), range(4)], [True, True]
+        >>> nodes = {"node_rank": 1, "node_number": 2}
+        >>> sorted(DistributedSamplerChunkByNode(range(8), parts, are_chunks, **nodes))
+        [4, 5, 6, 7]
     """
 
     def __init__(
@@ -89,7 +103,7 @@ class DistributedSamplerChunkByNode(SeekableSampler):
         names = ("node_number", "process_num_per_node", "shuffle", "seed", "drop_last")
         settings = {name: getattr(self, name) for name in names}
         settings["parts_digest"] = hashlib.sha256(layout).hexdigest()[:16]
-        super().__init__(self.num_samples, settings)
+        super().__init__(IndexStream(self.num_samples, self._order, self._positions), settings)
 
     def _size_and_rank(self, num_replicas: int | None, rank: int | None) -> tuple[int, int]:
         if _world.has_group():
@@ -125,7 +139,7 @@ class DistributedSamplerChunkByNode(SeekableSampler):
         return list(itertools.starmap(range, itertools.pairwise(bounds)))
 
     def _check_balance(self, chunk_items: list[int]) -> bool:
-        """Whether an epoch repeats or leaves out more than equal lengths alone would need."""
+        """Warn, and return True, if nodes are so unequal that items are both repeated and lost."""
         if not self._shared.size and 0 in chunk_items:
             raise ValueError(
                 f"Node {chunk_items.index(0)} has nothing to read: its chunks are empty and no "
@@ -150,11 +164,12 @@ class DistributedSamplerChunkByNode(SeekableSampler):
     def _draws(self, epoch: int) -> list[_Draw]:
         """What this node's ranks yield together in `epoch`. The counts add up to the quota."""
         seed, node, gaps = self.seed, self.node_rank, self._gaps
-        # The shared items fill all gaps or, if they are too few, the same part of each.
+        # A node's gap is its quota less its chunks. If the shared items cannot fill all gaps, each
+        # gap gets the same fraction.
         supply = min(self._shared.size, sum(gaps))
         first, end = (sum(gaps[:n]) * supply // max(1, sum(gaps)) for n in (node, node + 1))
         num_own, num_repeats = self._quota - gaps[node], gaps[node] - (end - first)
-        # What does not fit takes turns: an epoch goes on where the one before it stopped.
+        # If a node has more items than its quota, each epoch goes on where the last one stopped.
         turn = epoch if self.shuffle or self._is_uneven else 0
         own_key = (seed, "chunks", node) if num_own < self._own.size else None
         draws = (
@@ -179,7 +194,7 @@ class DistributedSamplerChunkByNode(SeekableSampler):
 
 
 def _look_up(draws: list[_Draw], numbers: Indices) -> Indices:
-    """Entries of the draws, end to end."""
+    """The entries with these `numbers` in the list that is all `draws` end to end."""
     indices, before = np.empty_like(numbers), 0
     for draw in draws:
         [inside] = np.nonzero((before <= numbers) & (numbers < before + draw.count))

@@ -6,15 +6,33 @@ import torch
 
 from .. import _checks
 from ..order.permutation import Permutation
-from .seekable import EpochOrder, SeekableSampler, size_of
+from .seekable import EpochOrder, IndexStream, SeekableSampler, size_of
 
 
 class StatelessResumableDistributedSampler(SeekableSampler):
-    """Every `num_replicas`th of the first `total_size` entries of each epoch's permutation.
+    """A distributed sampler that can start at any sample of any epoch, from a count alone.
 
-    In spite of its name, `start_global_offset_samples` counts this rank's samples, over all
-    epochs. The sampler yields `num_samples` from there, or with `None` the rest of that epoch.
-    `permutation="keyed"` is another order, which starts at once and takes no memory per item.
+    An epoch is the first `total_size` entries of a permutation of the dataset, and a rank takes
+    every `num_replicas`th of them. `set_epoch` moves the start to that epoch's, but never before
+    the offset.
+
+    Args:
+        dataset: Only its length is used.
+        num_replicas, rank: The DP size and rank.
+        total_size: The samples of an epoch over all ranks: a multiple of `num_replicas`.
+        seed: With the epoch, it decides the permutation.
+        start_global_offset_samples: Where to start. In spite of its name, it counts this rank's
+            samples, over all epochs.
+        num_samples: How many to yield, across epochs; then `set_epoch` has no effect. By default,
+            the rest of the epoch.
+        permutation: "torch" is `torch.randperm`. "keyed" is another order, which starts at once
+            and takes no memory per item.
+
+    Example:
+        >>> sampler = StatelessResumableDistributedSampler(range(100), 4, 0, total_size=100)
+        >>> resumed = StatelessResumableDistributedSampler(range(100), 4, 0, 100, 42, 10)
+        >>> list(resumed) == list(sampler)[10:]
+        True
     """
 
     def __init__(
@@ -49,16 +67,14 @@ class StatelessResumableDistributedSampler(SeekableSampler):
         self.permutation = _checks.one_of("permutation", permutation, ("torch", "keyed"))
         self.per_rank_len_per_epoch = self.total_size // self.num_replicas
         settings = ("dataset_size", "num_replicas", "total_size", "seed", "permutation")
-        super().__init__(
+        stream = IndexStream(
             self.per_rank_len_per_epoch,
-            {name: getattr(self, name) for name in settings},
+            self._order,
+            self._positions,
             first_epoch=self.start_global_offset_samples // self.per_rank_len_per_epoch,
+            has_epochs=num_samples is None,
         )
-
-    def set_epoch(self, epoch: int) -> None:
-        """Move the start to that epoch's, but never before the offset, nor with `num_samples`."""
-        epoch = max(_checks.integer("epoch", epoch), self._first_epoch)
-        super().set_epoch(epoch if self.num_samples is None else self._first_epoch)
+        super().__init__(stream, {name: getattr(self, name) for name in settings})
 
     def _positions(self, epoch: int) -> range:
         offset, length = self.start_global_offset_samples, self.per_rank_len_per_epoch

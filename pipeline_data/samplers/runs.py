@@ -12,7 +12,7 @@ Run = tuple[range, int]
 
 
 class Runs:
-    """The list in which each index of each range comes so many times in a row.
+    """A list of indices. A run is a range, and how many times in a row each of its indices comes.
 
     `Runs([(range(0, 2), 1), (range(7, 9), 2)])` is 0 1 7 7 8 8.
     """
@@ -42,7 +42,7 @@ class Runs:
         return self._firsts[run] + (positions - self._bounds[run]) // self._times[run]
 
     def around(self, start: int, count: int) -> Iterator[Run]:
-        """`count` entries from `start` on, going round as often as needed. For unrepeated runs."""
+        """`count` entries from `start` on, wrapping around. No index of this list may repeat."""
         laps, rest = divmod(count, self.size)
         start %= self.size
         for (indices, _), before in zip(self._runs, self._bounds.tolist(), strict=False):

@@ -1,7 +1,7 @@
 """Iteration and state, for samplers that can start at any position."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,91 +9,100 @@ from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
 from .. import _checks, _states
+from .._epochs import Bookmark
 from .._states import State
 from ..errors import StateError
 
 Indices = NDArray[np.int64]
-EpochOrder = Callable[[int, int], Indices]
+EpochOrder = Callable[[int, int], Indices]  # this rank's indices from `start` to `stop` of an epoch
 
 _BLOCK = 4096
 
 
-class SeekableSampler(Sampler[int], ABC):
-    """A rank's epochs, end to end, are one stream, and a state is a position in it."""
+@dataclass(frozen=True)
+class IndexStream:
+    """A rank's epochs, end to end. A position counts this rank's samples over all epochs."""
 
-    def __init__(self, epoch_length: int, settings: State, first_epoch: int = 0) -> None:
-        """`settings` decide the order. They leave out the rank, so one state serves all ranks."""
-        self._epoch_length = epoch_length
-        self._settings = settings
-        self._first_epoch = first_epoch
-        self._epoch: int | None = None
-        self._loaded: State | None = None
-        self._progress: State | None = None
+    epoch_length: int
+    order: Callable[[int], EpochOrder]  # of the given epoch
+    positions: Callable[[int], range]  # that one iteration yields in the given epoch
+    first_epoch: int = 0  # `set_epoch` never goes back before it
+    has_epochs: bool = True  # if not, `set_epoch` has no effect
 
-    @abstractmethod
-    def _positions(self, epoch: int) -> range:
-        """The part of the stream that an iteration yields after `set_epoch(epoch)`."""
 
-    @abstractmethod
-    def _order(self, epoch: int) -> EpochOrder:
-        """A function that gives this rank's indices from `start` to `stop` of that epoch."""
+@dataclass
+class _Place:
+    epoch: int
+    position: int
+
+
+class SeekableSampler(Sampler[int]):
+    """Yields a part of an `IndexStream`. Its state is a position in that stream.
+
+    `settings` are what decides the order. They leave out the rank, so one state serves all ranks.
+    """
+
+    def __init__(self, stream: IndexStream, settings: State) -> None:
+        self._stream, self._settings = stream, settings
+        self._given_epoch: int | None = None
+        self._bookmark: Bookmark[_Place] = Bookmark()
 
     @property
     def epoch(self) -> int:
-        return self._first_epoch if self._epoch is None else self._epoch
+        return self._stream.first_epoch if self._given_epoch is None else self._given_epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = _checks.integer("epoch", epoch)
-        if self._progress and self._progress["epoch"] != self._epoch:
-            self._progress = None
+        """Choose the epoch that the next iteration yields."""
+        epoch = _checks.integer("epoch", epoch)
+        if self._stream.has_epochs:
+            self._given_epoch = max(epoch, self._stream.first_epoch)
+            self._bookmark.set_epoch(self._given_epoch)
 
     def __len__(self) -> int:
-        return len(self._positions(self.epoch))
+        return len(self._stream.positions(self.epoch))
 
     def __iter__(self) -> Iterator[int]:
-        # No generator: a loaded state is for this iterator, even if it is never advanced.
-        progress = self._resumed(self._loaded) if self._loaded else self._start(self.epoch)
-        self._loaded, self._progress = None, progress
-        return self._indices(progress, self._positions(progress["epoch"]).stop)
+        place = self._bookmark.begin(self._given_epoch, self._epoch_start())
+        positions = self._stream.positions(place.epoch)
+        if place.position > positions.stop:
+            raise StateError(
+                f"The loaded state is at sample {place.position:,} of this rank, but this "
+                f"iteration ends at {positions.stop:,}. Resume with the arguments that it was "
+                "saved with."
+            )
+        place.position = max(place.position, positions.start)
+        return self._indices(place, positions.stop)
 
     def state_dict(self) -> State:
-        return dict(self._loaded or self._progress or self._start(self.epoch))
+        place = self._bookmark.place or self._epoch_start()
+        return {"version": 1, **self._settings, "epoch": place.epoch, "position": place.position}
 
     def load_state_dict(self, state: State) -> None:
         """Make the next iteration go on from `state`, unless `set_epoch` names a later epoch."""
         cure = "Resume with the arguments that it was saved with."
-        _states.check(self, state, self._start(0), same=tuple(self._settings), cure=cure)
-        position = _states.count(state, "position")
-        self._loaded = self._start(_states.count(state, "epoch")) | {"position": position}
+        _states.check(self, state, self.state_dict(), same=tuple(self._settings), cure=cure)
+        epoch, position = _states.count(state, "epoch"), _states.count(state, "position")
+        if self._stream.has_epochs and position:
+            # A sampler with `num_samples` may have saved it, under the epoch in which it started.
+            epoch = max(epoch, (position - 1) // max(1, self._stream.epoch_length))
+        self._bookmark.loaded = _Place(epoch, position)
 
-    def _start(self, epoch: int) -> State:
-        position = self._positions(epoch).start
-        return {"version": 1, **self._settings, "epoch": epoch, "position": position}
+    def _epoch_start(self) -> _Place:
+        return _Place(self.epoch, self._stream.positions(self.epoch).start)
 
-    def _resumed(self, loaded: State) -> State:
-        epoch = loaded["epoch"] if self._epoch is None else self._epoch
-        positions = self._positions(epoch)
-        if loaded["position"] > positions.stop:
-            _states.continues(loaded["epoch"], epoch)  # names the likelier cause
-            raise StateError(
-                f"The loaded state is at sample {loaded['position']:,} of this rank, but this "
-                f"iteration ends at {positions.stop:,}. Resume with the arguments that it was "
-                "saved with."
-            )
-        return self._start(epoch) | {"position": max(loaded["position"], positions.start)}
-
-    def _indices(self, progress: State, stop: int) -> Iterator[int]:
-        while progress["position"] < stop:
-            epoch, first = divmod(progress["position"], self._epoch_length)
-            end = min(self._epoch_length, stop - epoch * self._epoch_length)
-            order = self._order(epoch)
+    def _indices(self, place: _Place, stop: int) -> Iterator[int]:
+        epoch_length = self._stream.epoch_length
+        while place.position < stop:
+            epoch, first = divmod(place.position, epoch_length)
+            end = min(epoch_length, stop - epoch * epoch_length)
+            order = self._stream.order(epoch)
             for start in range(first, end, _BLOCK):
                 for index in order(start, min(start + _BLOCK, end)).tolist():
-                    progress["position"] += 1
+                    place.position += 1
                     yield index
 
 

@@ -1,1 +1,1 @@
-"""Order and files together: recipes, streams and batches."""
+"""Recipes and streams: the path of a step, from its draws to the fields of its batch."""

@@ -1,9 +1,9 @@
-"""The fields of a batch: their arrays, and the rule that fills them from windows."""
+"""The fields of a batch: their names, their dtypes and their memory."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,22 @@ _CACHE_LINE = 64
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    """Arrays of the shape [rows, seq_len]. A field that was not asked for is None."""
+    """Rows of a step, as `TokenStream.batch` returns them.
+
+    Each field is an array of the shape [rows, seq_len], or None if it was not asked for.
+
+    Attributes:
+        input_ids: The tokens.
+        targets: The next token at each position, or -100 where there is no loss. They are already
+            shifted.
+        segment_ids: The number of each token's segment, from 0 in each row.
+        position_ids: Each token's position, from 0 in each segment.
+
+    Example:
+        >>> batch = TokenStream(recipe).batch(0, fields=["input_ids", "targets"])
+        >>> batch.fields, batch.segment_ids
+        (('input_ids', 'targets'), None)
+    """
 
     input_ids: NDArray[np.int64] | None = None
     targets: NDArray[np.int64] | None = None
@@ -62,7 +77,7 @@ def empty_batch(
     fields: tuple[str, ...],
     allocate: Callable[[int], NDArray[np.uint8]] = _fresh_bytes,
 ) -> Batch:
-    """Arrays in one aligned block, which the allocator can hand out again without page faults."""
+    """All fields lie in one aligned block, which the allocator can reuse without page faults."""
     starts, num_bytes = _layout(num_rows * seq_len, fields)
     block = allocate(num_bytes + _CACHE_LINE)
     first = kernels.bytes_to_cache_line(block)
@@ -81,45 +96,3 @@ def _layout(num_tokens: int, fields: tuple[str, ...]) -> tuple[list[tuple[str, i
         num_bytes += num_tokens * FIELDS[name].itemsize
         num_bytes += -num_bytes % _CACHE_LINE
     return starts, num_bytes
-
-
-class RowRule(NamedTuple):
-    """How a window of `seq_len + 1` tokens becomes a row."""
-
-    seq_len: int
-    delimiter: int  # -1: a row is one segment
-    delimiter_opens: bool
-    ignore_boundary_targets: bool
-
-    def assembly(
-        self, batch: Batch, num_rows: int, segment_ends: NDArray[np.uint8] | None = None
-    ) -> "kernels.Assembly":
-        """What the kernels fill `batch` through."""
-        seq_len, delimiter, delimiter_opens, ignore_boundary_targets = self
-        try:
-            return kernels.Assembly(
-                num_rows,
-                seq_len,
-                delimiter,
-                delimiter_opens,
-                ignore_boundary_targets,
-                batch.input_ids,
-                batch.targets,
-                batch.segment_ids,
-                batch.position_ids,
-                segment_ends,
-            )
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"out must be an earlier Batch of {num_rows} rows of {seq_len} tokens: {error}"
-            ) from None
-
-
-def mark_padding(batch: Batch, rows: NDArray[Any]) -> None:
-    """Make rows that were assembled from zeros one segment without a target, even if 0 delimits."""
-    if batch.targets is not None:
-        batch.targets[rows] = IGNORED_TARGET
-    if batch.segment_ids is not None:
-        batch.segment_ids[rows] = 0
-    if batch.position_ids is not None:
-        batch.position_ids[rows] = np.arange(batch.position_ids.shape[1])

@@ -1,11 +1,17 @@
 """A recipe's files, opened and divided into training and validation."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import RecipeError
-from ..files.file_sets import open_token_files, refuse_narrow_dtype, refuse_unused_dtype, same_files
-from ..files.token_file import TokenFile
+from ..formats.file_sets import (
+    open_token_files,
+    refuse_narrow_dtype,
+    refuse_unused_dtype,
+    same_files,
+)
+from ..formats.token_file import TokenFile
 from .recipe import Recipe, Source
 
 SPLITS = ("train", "validation")
@@ -17,18 +23,23 @@ class Span(NamedTuple):
     file: TokenFile
     first_token: int
     num_tokens: int
+    file_index: int = -1  # among the files of the split, source by source
 
     def num_windows(self, seq_len: int) -> int:
         return max(0, self.num_tokens - 1) // seq_len
 
 
-def open_corpus(recipe: Recipe) -> dict[str, list[list[Span]]]:
-    """For each split, the spans of each source."""
+def open_split(recipe: Recipe, split: str) -> list[list[Span]]:
+    """The spans of each source."""
     training, validation = zip(
         *(_open_source(source, recipe.delimiter) for source in recipe.sources), strict=True
     )
     _refuse_overlap(recipe.sources, training, validation)
-    return {"train": list(training), "validation": list(validation)}
+    indices = itertools.count()
+    return [
+        [span._replace(file_index=next(indices)) for span in spans]
+        for spans in (training if split == "train" else validation)
+    ]
 
 
 def _open_source(source: Source, delimiter: int | None) -> tuple[list[Span], list[Span]]:

@@ -22,7 +22,10 @@ _DIGEST_CHARACTERS = 8  # in base64
 
 
 class History:
-    """All that decides the steps before any given one, without a path or a topology."""
+    """Describes the past of any step: the settings, phases and files that decided earlier steps.
+
+    It holds no path and no parallel layout, so a run can move to other machines.
+    """
 
     def __init__(
         self, recipe: Recipe, split: str, spans: Sequence[Sequence[Span]], timeline: Timeline
@@ -40,7 +43,7 @@ class History:
         return {"version": STATE_VERSION, "step": step, "history": text}
 
     def claims(self) -> dict[str, Any]:
-        """What ranks compare: all that decides any step, in short words."""
+        """What ranks compare to be sure that they have the same stream, fit for a message."""
         sources = {
             f"source {name!r}": f"{s['files']:,} files with {s['tokens']:,} tokens {_tag(s)}"
             for name, s in self._sources.items()
@@ -90,7 +93,7 @@ class History:
         }
 
     def _phases_before(self, step: int) -> list[dict[str, Any]]:
-        """The first has all settings; a later one has its weights only if they change."""
+        """The phases that start before `step`. Weights are given only where they change."""
         phases: list[dict[str, Any]] = []
         weights = None
         for stretch in self._timeline.stretches:
@@ -157,8 +160,8 @@ def _step_and_history(state: Mapping[str, Any]) -> tuple[int, str]:
 
 
 def _digest(span: Span) -> str:
-    """Of token ids, not of bytes, so that a corpus may be converted to another format or dtype."""
-    facts = struct.pack("<qq", span.first_token, span.num_tokens) + span.file._head_digest
+    """It covers ids, not bytes, so that a corpus may be converted to another format or dtype."""
+    facts = struct.pack("<qq", span.first_token, span.num_tokens) + span.file.fingerprint.digest
     return base64.b64encode(hashlib.blake2b(facts, digest_size=_DIGEST_BYTES).digest()).decode()
 
 

@@ -3,7 +3,7 @@
 import os
 from array import array
 from collections.abc import Callable, Iterable
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,12 +11,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from .. import _checks
 from ..errors import TokenFileError
-from ..files import content, paths
-from ..files.file_sets import refuse_narrow_dtype
-from ..files.reader import ID_LIMIT, WindowReader
-from ..files.token_file import TokenFile
+from ..formats import dtypes
+from ..formats.file_sets import refuse_narrow_dtype
+from ..formats.token_file import TokenFile
 from ..order.pcg64 import MAX_TABLE_SIZE, WeightedDraws, permutation_table
-from .batch import RowRule, empty_batch
+from ..storage.paths import PathLike
+from .assembly import RowRule
+from .batch import empty_batch
+from .plan import Plan
+from .reader import RowReader
 from .recipe import MAX_SEQ_LEN
 
 if TYPE_CHECKING:
@@ -56,7 +59,7 @@ def _slots(micro: int, rank: int, world: int, batch_size: int, num_slots: int) -
 
 
 class _SlotMethod:
-    """`slot`, which knows the slots of an instance and may also be called on the class."""
+    """Makes `slot` callable both on an instance and on the class, with each one's step size."""
 
     def __get__(self, dataset: "ReadOnceDataset | None", _: type) -> Callable[..., int]:
         num_slots = SAMPLES_PER_STEP if dataset is None else dataset.samples_per_step
@@ -81,16 +84,33 @@ class _PerFile:
 
 
 class ReadOnceDataset:
-    """Steps `start_step` up to `end_step`, over files with one weight each.
+    """One stage of a run over weighted files, in the order that NumPy's generator defines.
 
-    docs/read_once.md gives its order and the limits of that order. New runs should use `Recipe`.
+    It is for runs that already rely on that order, whose limits docs/read_once.md lists. A new
+    run should use `Recipe`.
+
+    Args:
+        bin_paths: The token files.
+        seq_len: The tokens of a row.
+        weights: One for each file.
+        start_step, end_step: The steps of the stage, as in `range`.
+        eot_token_id: The token that ends a document.
+        seed: Decides which file each sample draws, and the order of each file's windows.
+        dtype: The type of the ids in files without a header. By default uint32.
+        samples_per_step: The rows of a step over all ranks. By default `SAMPLES_PER_STEP`.
+
+    Example:
+        >>> dataset = ReadOnceDataset(["web.npy"], 8, [1], start_step=0, end_step=9, eot_token_id=0)
+        >>> x, y, seg = dataset.get_numpy(step=3, micro=0, batch_size=4, rank=1, world=2)
+        >>> x.shape
+        (4, 8)
     """
 
     slot = _SlotMethod()
 
     def __init__(
         self,
-        bin_paths: Iterable[paths.PathLike],
+        bin_paths: Iterable[PathLike],
         seq_len: int,
         weights: Iterable[float],
         start_step: int,
@@ -104,7 +124,7 @@ class ReadOnceDataset:
         self.seq_len = _checks.integer("seq_len", seq_len, 1, MAX_SEQ_LEN)
         self.start_step = _checks.integer("start_step", start_step)
         self.end_step = _checks.integer("end_step", end_step, self.start_step)
-        self.eot = _checks.index("eot_token_id", eot_token_id, ID_LIMIT)
+        self.eot = _checks.index("eot_token_id", eot_token_id, dtypes.ID_LIMIT)
         self.seed = _checks.integer("seed", seed)
         self.samples_per_step = _checks.integer(
             "samples_per_step",
@@ -126,8 +146,7 @@ class ReadOnceDataset:
         self._files = [_open(path, dtype, self.seq_len) for path in bin_paths]
         refuse_narrow_dtype(self._files, self.eot)
         self.n_windows = [(file.num_tokens - 1) // self.seq_len for file in self._files]
-        self._reader = WindowReader(self._files, self.seq_len, None)
-        self._rule = RowRule(self.seq_len, self.eot, False, False)
+        self._reader = RowReader(self._files, RowRule(self.seq_len, self.eot), vocab_size=None)
 
     def __getstate__(self) -> dict[str, Any]:
         made_on_demand = ("data", "perm", "_stage", "_table_of")
@@ -136,19 +155,17 @@ class ReadOnceDataset:
     def window(self, step: int, slot: int) -> tuple[int, int, NDArray[np.int64]]:
         """The file of a sample, the number of its window in that file, and its tokens."""
         slot = _checks.index("slot", slot, self.samples_per_step, error=IndexError)
-        files, offsets = self._locate(step, slice(slot, slot + 1))
-        tokens = self._reader.read(files, offsets).view(f"u{self._reader.width}")[0]
-        return files[0], offsets[0] // self.seq_len, tokens.astype(np.int64)
+        plan = self._plan(step, slice(slot, slot + 1))
+        tokens = self._reader.read(plan).tokens.view(f"u{self._reader.width}")[0]
+        return int(plan.file[0]), int(plan.offset[0]) // self.seq_len, tokens.astype(np.int64)
 
     def get_numpy(
         self, step: int, micro: int, batch_size: int, rank: int, world: int
     ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32]]:
         """Inputs, targets and segment ids of one micro-batch, in fresh arrays."""
-        files, offsets = self._locate(
-            step, _slots(micro, rank, world, batch_size, self.samples_per_step)
-        )
-        batch: Any = empty_batch(len(files), self.seq_len, _FIELDS)
-        self._reader.read_into(self._rule.assembly(batch, len(files)), files, offsets)
+        plan = self._plan(step, _slots(micro, rank, world, batch_size, self.samples_per_step))
+        batch: Any = empty_batch(len(plan.source), self.seq_len, _FIELDS)
+        self._reader.read_and_assemble(plan, batch)
         return batch.input_ids, batch.targets, batch.segment_ids
 
     def get_batch(
@@ -197,8 +214,8 @@ class ReadOnceDataset:
         perm = self.perm
         return cache(lambda file: perm[file].data)
 
-    def _locate(self, step: int, slots: slice) -> "tuple[array[int], array[int]]":
-        """The files of a step's slots, and the offsets of their windows."""
+    def _plan(self, step: int, slots: slice) -> Plan:
+        """Each file is a source of its own, and each row is one window."""
         if type(step) is not int:
             step = _checks.integer("step", step, None)
         if not self.start_step <= step < self.end_step:
@@ -208,21 +225,28 @@ class ReadOnceDataset:
             )
         files, earlier = self._draws.group(step - self.start_step, slots)
         table_of, n_windows, seq_len = self._table_of, self.n_windows, self.seq_len
-        offsets = [
-            table_of(file)[earlier[row] % n_windows[file]] * seq_len
-            for row, file in enumerate(files)
-        ]
-        return files, array("q", offsets)
+        passes, offsets = array("q", files), array("q", files)  # of the right size
+        for row, file in enumerate(files):
+            passes[row], index = divmod(earlier[row], n_windows[file])
+            offsets[row] = table_of(file)[index] * seq_len
+        rows, lengths = _one_window_each(len(files), seq_len)
+        return Plan(files, passes, rows, files, offsets, lengths)
 
 
-def _open(path: paths.PathLike, dtype: DTypeLike | None, seq_len: int) -> TokenFile:
+@lru_cache(maxsize=8)
+def _one_window_each(num_rows: int, seq_len: int) -> "tuple[array[int], array[int]]":
+    """The `row` and the `length` of a plan of windows."""
+    return array("q", range(num_rows)), array("q", [seq_len + 1] * num_rows)
+
+
+def _open(path: PathLike, dtype: DTypeLike | None, seq_len: int) -> TokenFile:
     file = TokenFile(path, "uint32" if dtype is None else dtype, header_wins=True)
     if file.format == "raw" and dtype is None:
         head = file.read(0, min(file.num_tokens, _SNIFFED_TOKENS))
-        if reason := content.too_wide(head):
-            likely = content.likely_dtype(head.tobytes(), head.nbytes)
+        if (suspicion := dtypes.suspect(head)) and not suspicion.is_too_narrow:
+            sign, likely, _ = suspicion
             raise TokenFileError(
-                f"{file.path} has no header, and read as uint32 {reason}. It looks like {likely}: "
+                f"{file.path} has no header, and read as uint32 {sign}. It looks like {likely}: "
                 f'pass dtype="{likely}", or dtype="uint32" if the ids are really that large.'
             )
     if file.num_tokens <= seq_len:
@@ -240,7 +264,7 @@ def _open(path: paths.PathLike, dtype: DTypeLike | None, seq_len: int) -> TokenF
 
 def _memory_map(files: list[TokenFile], index: int) -> NDArray[Any]:
     file = files[index]
-    return np.memmap(file.path, file.dtype, "r", file._header_bytes, (file.num_tokens,))
+    return np.memmap(file.path, file.dtype, "r", file.layout.header_bytes, (file.num_tokens,))
 
 
 def _order_of_windows(seed: int, n_windows: list[int], file: int) -> NDArray[np.int32]:

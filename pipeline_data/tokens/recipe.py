@@ -12,9 +12,8 @@ from numpy.typing import DTypeLike
 
 from .. import _checks
 from ..errors import RecipeError
-from ..files.formats import token_dtype
-from ..files.paths import PathLike, absolute
-from ..files.reader import ID_LIMIT
+from ..formats.dtypes import ID_LIMIT, token_dtype
+from ..storage.paths import PathLike, absolute
 from . import recipe_file
 
 MAX_SEQ_LEN = 2**31 - 2
@@ -25,7 +24,19 @@ _MAX_BATCH_SIZE = 2**31 - 1
 class Source:
     """Token files that are shuffled together and drawn from with one weight.
 
-    `paths` is a file, a Megatron prefix, a folder or a glob, or a list of these.
+    Args:
+        name: Part of the order, so a renamed source is a new one.
+        paths: A file, a Megatron prefix, a folder or a glob, or a list of these.
+        weight: Its share of the samples. If no source has a weight, they follow the sizes.
+        dtype: The type of the ids in files without a header, such as "uint16".
+        max_passes: The stream ends before it would read the source more often than this.
+        validation_tokens: Hold out this many tokens from its end.
+        validation_paths: Or hold out these files.
+        ignore_loss_mask: Accept datatrove files although their `.loss` masks are not applied.
+
+    Example:
+        >>> Source("web", "web/*.bin", weight=3, dtype="uint16", validation_tokens=10**6).weight
+        3
     """
 
     name: str
@@ -76,9 +87,20 @@ class Source:
 
 @dataclass(frozen=True, init=False)
 class Phase:
-    """From `start_step` on: jump over `skip_steps`, then use other weights or another batch size.
+    """A change to a run, from one step on. What is left as None stays as it was.
 
-    A source that `weights` leaves out gets 0. What is None stays as it was.
+    Args:
+        start_step: The first step with the change.
+        weights: By the source's name. A source that is left out gets 0.
+        global_batch_size: The rows of a step.
+        skip_steps: First jump over the data of this many steps, as after a loss spike. They have
+            the earlier weights and batch size. Step numbers do not jump.
+
+    Example:
+        >>> sources, phases = [Source("web", "web.npy")], [Phase(100, global_batch_size=32)]
+        >>> recipe = Recipe(sources, seq_len=8, global_batch_size=4, phases=phases)
+        >>> TokenStream(recipe).batch_size(100)
+        32
     """
 
     start_step: int
@@ -115,7 +137,25 @@ class Phase:
 
 @dataclass(frozen=True, init=False)
 class Recipe:
-    """All that decides the batch of every step. docs/recipes.md explains each argument."""
+    """What a run reads. With the step number, it decides every batch.
+
+    Args:
+        sources: The `Source`s to mix.
+        seq_len: The tokens of a row.
+        global_batch_size: The rows of a step, over all DP ranks.
+        seed: Decides the order.
+        eot_token_id: The token that ends a document.
+        bos_token_id: Or the token that starts one. With neither, a row is one segment.
+        vocab_size: An id from here on is an error.
+        ignore_boundary_targets: Do not train to predict a document from the one before it.
+        phases: The `Phase`s that change weights or the batch size later in the run.
+
+    Example:
+        >>> sources = [Source("web", "web.npy", weight=3), Source("code", "code.npy", weight=1)]
+        >>> recipe = Recipe(sources, seq_len=8, global_batch_size=4, eot_token_id=0)
+        >>> TokenStream(recipe).samples_before(step=10)
+        {'web': 30, 'code': 10}
+    """
 
     sources: tuple[Source, ...]
     seq_len: int

@@ -1,13 +1,12 @@
 """Recipes as people write them: TOML files, and the mappings of other configuration systems."""
 
-import codecs
 import contextlib
 import inspect
+import json
 import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
 from typing import Any, TypeVar
 
 from .. import _checks
@@ -19,7 +18,6 @@ _WHOLE_NUMBERS = {
     *("seq_len", "global_batch_size", "seed", "eot_token_id", "bos_token_id", "vocab_size"),
     *("validation_tokens", "start_step", "skip_steps"),
 }
-_NUMBER = re.compile(r"[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,2})?")
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})")
 
 
@@ -31,7 +29,7 @@ def read_toml(path: str) -> dict[str, Any]:
         raise RecipeError("It is a folder. Name the recipe's file, such as recipe.toml.") from None
     except OSError as error:
         raise RecipeError(f"It cannot be read: {error.strerror}. Check the path.") from None
-    text = re.sub(r"\r\n?", "\n", _decode(data))
+    text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), "replace"))
     try:
         mapping = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -102,10 +100,8 @@ def _value(key: str, value: Any, base_dir: str) -> Any:
 
 def _number(value: Any) -> Any:
     """YAML reads `1e6` as a string, and people put quotes around numbers."""
-    if not isinstance(value, str) or not _NUMBER.fullmatch(value.strip()):
-        return value
-    exact = Decimal(value)
-    return int(exact) if exact == int(exact) else float(exact)
+    number = _checks.parse_number(value) if isinstance(value, str) else None
+    return value if number is None else number
 
 
 def _with_dotted_names(weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -135,12 +131,6 @@ def _path(path: Any, base_dir: str) -> Any:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    return data.decode("utf-8-sig", "replace")
 
 
 def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:

@@ -170,6 +170,15 @@ def test_a_list_keeps_its_order_and_patterns_and_sets_are_sorted(tmp_path):
         assert JsonlSourceAdapter(unordered).paths == paths
 
 
+def test_a_folder_that_exists_is_no_pattern_and_matches_are_sorted_as_strings(tmp_path):
+    names = ["run[2]/a-b/0.jsonl", "run[2]/a/0.jsonl", "run2/a/0.jsonl"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("{}")
+    found = JsonlSourceAdapter(tmp_path / "run[2]/*/*.jsonl").paths
+    assert found == [str(tmp_path / name) for name in names[:2]]
+
+
 def test_bad_paths_are_refused_at_once(tmp_path):
     [path] = write_files(tmp_path, [1])
     for paths, cause in [

@@ -1,7 +1,6 @@
 import gzip
 import io
 import lzma
-import os
 import sys
 import tarfile
 import tracemalloc
@@ -12,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline_data import TextFileError
-from pipeline_data.adapters.text import open_decompressed, read_lines
+from pipeline_data.adapters.text import read_lines
 
 PACKERS = {"plain": bytes, "gzip": gzip.compress, "zstd": zstandard.compress}
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
@@ -68,15 +67,6 @@ def test_zstd_may_start_with_a_skippable_frame_and_ask_for_a_long_window(save):
     assert texts(save(b"\x50\x2a\x4d\x18\x02\0\0\0hi" + frame)) == ["one\n"]
 
 
-@every_packer
-def test_a_pipe_is_read_too(pack):
-    reader, writer = os.pipe()
-    os.write(writer, pack(b"one\ntwo"))
-    os.close(writer)
-    assert texts(f"/dev/fd/{reader}") == ["one\n", "two"]
-    os.close(reader)
-
-
 @every_archive
 def test_an_archive_cut_anywhere_is_an_error_after_its_last_whole_line(save, pack):
     first, second = pack(b"one\n"), pack(b"two\nthree\n")
@@ -85,8 +75,6 @@ def test_an_archive_cut_anywhere_is_an_error_after_its_last_whole_line(save, pac
         with pytest.raises(TextFileError, match="truncated") as error:
             read.extend(read_lines(path))
         assert f"{path}, line {len(read) + 1}:" in str(error.value)
-        with pytest.raises(TextFileError, match="truncated"), open_decompressed(path) as file:
-            file.read()
 
 
 @every_archive

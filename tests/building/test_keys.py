@@ -1,5 +1,6 @@
 """Which build a node takes. Empty files stand for builds, and patches for other nodes."""
 
+import io
 import os
 import platform
 import sys
@@ -46,7 +47,7 @@ def test_a_node_of_another_kind_does_not_take_the_build(tmp_path, monkeypatch, o
 def test_other_processors_share_all_but_native_builds(tmp_path, monkeypatch, flags, is_shared):
     path = publish(tmp_path, CFLAGS=flags)
     assert _builds.find_build(tmp_path, "sources") == path
-    monkeypatch.setattr(_builds, "_processor", lambda: "older")
+    monkeypatch.setattr("builtins.open", lambda _: io.StringIO("flags : older"))  # /proc/cpuinfo
     assert _builds.find_build(tmp_path, "sources") == (path if is_shared else None)
 
 

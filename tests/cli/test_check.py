@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_data.cli.scan import _Runs
+from pipeline_data.cli.scan import LongRuns
 
 from ..corpora import documents, write_datatrove, write_megatron, write_npy, write_raw
 from .support import texts, write_jsonl
@@ -76,21 +76,20 @@ def test_a_wrong_dtype_is_found_and_the_right_one_passes(cli, written, vocab_siz
     assert cli.json("check", "a.bin", "--dtype", written)["ok"]
 
 
-def test_a_sample_covers_both_ends_and_full_reads_everything(cli, monkeypatch):
-    monkeypatch.setattr("pipeline_data.cli.scan._SAMPLE_BLOCK_TOKENS", 10)
-    monkeypatch.setattr("pipeline_data.cli.scan._BLOCK_TOKENS", 700)
-    for place in (0, 50, 4999):
-        write_npy(f"a/{place}.npy", np.where(np.arange(5000) == place, 60000, GOOD))
+def test_a_sample_covers_both_ends_and_full_reads_everything(cli):
+    tokens = np.tile(GOOD, 1000)  # more than one block, also with --full
+    for place in (0, 100_000, 4_999_999):
+        write_npy(f"a/{place}.npy", np.where(np.arange(len(tokens)) == place, 60000, tokens), "u2")
     arguments = ["a", "--vocab-size", 50000]
-    assert faults(cli, *arguments) == [("ids", "0.npy"), ("ids", "4999.npy")]
+    assert faults(cli, *arguments) == [("ids", "0.npy"), ("ids", "4999999.npy")]
     assert "--full reads everything" in cli.run("check", *arguments).out
     assert len(faults(cli, *arguments, "--full")) == 3
-    assert cli.json("check", "a", "--full")["files"][0]["tokens_read"] == 5000
+    assert cli.json("check", "a", "--full")["files"][0]["tokens_read"] == 5_000_000
 
 
 @given(st.lists(st.integers(0, 1), min_size=1, max_size=60), st.integers(1, 9), st.integers(1, 4))
 def test_runs_are_found_across_blocks(tokens, block, max_run):
-    runs = _Runs(max_run)
+    runs = LongRuns(max_run)
     for start in range(0, len(tokens), block):
         runs.add(np.array(tokens[start : start + block]), start)
     runs.end()

@@ -77,8 +77,7 @@ def test_a_missing_extra_is_named_with_its_install_command(
 @pytest.mark.parametrize("stream", [Terminal, io.StringIO])
 def test_only_a_terminal_gets_a_progress_bar(monkeypatch, stream):
     monkeypatch.setattr(sys, "stderr", stream())
-    monkeypatch.setattr("pipeline_data.cli.console._BAR_DELAY_SECONDS", 0)
-    with progress(10, "file") as advance:
+    with progress(10, "file", delay_seconds=0) as advance:
         advance(1)
     assert ("0/10" in sys.stderr.getvalue()) == (stream is Terminal)
 

@@ -50,12 +50,20 @@ def test_the_recipe_misses_a_lost_shard(whole):
         TokenStream(Recipe.from_toml("whole/recipe.toml"))
 
 
-def test_the_output_is_the_same_for_any_number_of_workers(cli, monkeypatch):
-    monkeypatch.setattr("pipeline_data.cli.encoding._BATCH_BYTES", 200)
-    write_jsonl("in.jsonl", DOCUMENTS)
+def test_the_output_is_the_same_for_any_number_of_workers(cli):
+    write_jsonl("in.jsonl", texts(25_000, 1))  # a dozen batches, so that the workers overtake
     write_bpe("bpe.json")
     for workers in (1, 2, 7):
-        cli.ok(*SHARDED, workers, "--workers", workers, "--tokenizer", "bpe.json")
+        cli.ok(
+            "tokenize",
+            "in.jsonl",
+            "--out",
+            workers,
+            "--workers",
+            workers,
+            "--tokenizer",
+            "bpe.json",
+        )
     assert contents("1") == contents("2") == contents("7")
 
 

@@ -37,36 +37,26 @@ def test_the_tokens_are_the_librarys_whatever_was_saved_for_a_models_inputs(cli)
     assert os.environ == environment
 
 
-@pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr("pipeline_data.cli.documents._PART_CHARACTERS", 1000)
-    monkeypatch.setattr("pipeline_data.cli.encoding._BATCH_BYTES", 300)
-    monkeypatch.setattr("pipeline_data.cli.vocabulary._PIECE_BYTES", 200)
-    monkeypatch.setattr("pipeline_data.cli.vocabulary._CONTEXT_BYTES", 32)
-
-
-def test_a_long_document_is_encoded_in_pieces_with_the_tokens_of_the_whole(
-    cli, small_pieces, monkeypatch
-):
+def test_a_long_document_is_encoded_in_chunks_with_the_tokens_of_the_whole(cli, monkeypatch):
     sizes, encode = [], Tokenizer.encode
     monkeypatch.setattr(
         Tokenizer,
         "encode",
         lambda self, texts: sizes.extend(map(len, texts)) or encode(self, texts),
     )
-    [long] = texts(1, 5000)
+    [long] = texts(1, 350_000)  # over a million characters, which a text file gives in parts
     write_jsonl("in/a.jsonl", ["the", long, "cat"])
     Path("in/b.txt").write_text(long, "utf-8")
     write_bpe("t.json")
     cli.ok(*TOKENIZE)
     assert documents_in("out") == encoded(["the", long, "cat", long])
-    assert max(sizes) < 500
+    assert max(sizes) < len(long) / 8
     cli.ok("tokenize", "in", "--out", "bytes")
     assert documents_in("bytes") == as_bytes(["the", long, "cat", long])
 
 
-def test_a_long_document_without_a_place_to_cut_is_encoded_whole(cli, small_pieces):
-    write_jsonl("in", documents := ["雪" * 900, "e " * 900])
+def test_a_long_document_without_a_place_to_cut_is_encoded_whole(cli):
+    write_jsonl("in", documents := ["雪" * 50_000, "e " * 75_000])
     write_bpe("t.json")
     cli.ok(*TOKENIZE)
     assert documents_in("out") == encoded(documents)

@@ -5,28 +5,40 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_data._native import kernels
-
 from .. import oracles
-from .support import OUTPUTS, UNTOUCHED, int64, outputs_for
+from .support import OUTPUTS, UNTOUCHED, assembly_of, int64, marks_of, outputs_for
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 both_widths = pytest.mark.parametrize("dtype", [np.uint16, np.uint32])
 
 
-def check(windows, delimiter, opens=False, ignore=False, wanted=OUTPUTS):
-    """Assemble into every other row, so that a write outside a row shows."""
+def check(windows, delimiter, opens=False, ignore=False, wanted=OUTPUTS, marks=None):
+    """Assemble into every other row, so that a write outside a row shows.
+
+    `marks` is the two planes of the rows, and for each row whether its ends count.
+    """
     num_rows, seq_len = len(windows), windows.shape[1] - 1
     rule = {"bos" if opens else "eot": None if delimiter == -1 else delimiter}
-    expected = oracles.fields(windows, **rule, ignore_boundary_targets=ignore)
-    is_end = oracles.fields(windows, **rule, ignore_boundary_targets=True)["targets"] == -100
-    expected["segment_ends"] = np.packbits(is_end, axis=1, bitorder="little")
+    ends = oracles.fields(windows, **rule, ignore_boundary_targets=True)["targets"] == -100
+    no_target = ends & ignore
+    if marks:
+        has_ends = marks[2][:, None]
+        ends, no_target = np.where(has_ends, marks[0], ends), marks[1] | no_target & ~has_ends
+    expected = oracles.marked_fields(windows, ends, no_target) | {
+        "marks": marks_of(ends, no_target)
+    }
 
     outputs = outputs_for(2 * num_rows + 1, seq_len)
     rows = int64(range(2 * num_rows - 1, 0, -2))
-    given_outputs = [outputs[name] if name in wanted else None for name in OUTPUTS]
-    assembly = kernels.Assembly(2 * num_rows + 1, seq_len, delimiter, opens, ignore, *given_outputs)
-    assembly.fill(windows.view(np.uint8), rows)
+    assembly = assembly_of(
+        2 * num_rows + 1,
+        seq_len,
+        delimiter=delimiter,
+        delimiter_opens=opens,
+        ignore_boundary_targets=ignore,
+        **{name: outputs[name] for name in wanted},
+    )
+    assembly.fill(rows=rows, tokens=windows.view(np.uint8), marks=marks and marks_of(*marks))
     for name in wanted:
         assert np.array_equal(outputs[name][rows], expected[name]), name
         assert (outputs[name][::2] == UNTOUCHED).all(), name
@@ -68,16 +80,20 @@ def test_fields_equal_the_oracle(dtype, seq_len, num_rows, density, opens, ignor
     delimiter = int(rng.choice([0, 7, top // 2 + 1, top]))
     windows[rng.random(windows.shape) < density] = delimiter
     check(windows, delimiter, opens, ignore)
+    ends, no_target = rng.random((2, num_rows, seq_len)) < rng.choice([0, 0.02, 0.5, 1], (2, 1, 1))
+    check(windows, delimiter, opens, ignore, marks=(ends, no_target, rng.random(num_rows) < 0.5))
 
 
 @both_widths
 def test_every_subset_of_fields_gives_the_same_values(dtype):
     windows = np.random.default_rng(0).integers(0, 6, (3, 110), dtype)
     windows[:, 30:70] = 1  # long stretches within a segment take another path
+    marks = windows[:, 1:] == 2, windows[:, 1:] == 3, np.array([True, False, True])
     for size in range(len(OUTPUTS) + 1):
         for wanted in itertools.combinations(OUTPUTS, size):
             for opens, ignore in itertools.product([False, True], repeat=2):
                 check(windows, 0, opens, ignore, wanted)
+            check(windows, 0, False, True, wanted, marks)
 
 
 @both_widths

@@ -5,13 +5,25 @@ import itertools
 import pickle
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
 from pipeline_data._native import kernels
+from pipeline_data.tokens.plan import Plan
 
-from .support import ends_in_time, int64, outputs_for, words_of, write_entry
+from .support import (
+    FIELDS,
+    assembly_of,
+    ends_in_time,
+    int64,
+    outputs_for,
+    plan_of_windows,
+    table_of,
+    words_of,
+    write_entry,
+)
 
 pytestmark = ends_in_time
 SEQ_LEN = 43
@@ -21,7 +33,8 @@ KERNELS = [
     "permute",
     "mixture_draws",
     "mixture_counts",
-    "locate",
+    "draws",
+    "pieces",
     "pcg64_permutation",
     "pcg64_draws",
     "segment_bounds",
@@ -30,15 +43,26 @@ KERNELS = [
 ]
 
 
-def locate(
-    sources, files, seq_len, key, tree, carried, first_sample, size, start, stop, total, *call
-):
-    stretches = ((start, first_sample, size, tree, carried),)
-    kernels.Order(sources, files, seq_len, key, stretches, stop, total).locate(*call)
+# Each of these makes an object of the extension and calls it, so that it looks like one function.
 
 
-def fill(*arguments):
-    kernels.Assembly(*arguments[:10]).fill(*arguments[10:])
+def draws(step, rows, start_step, first_sample, batch_size, tree, carried, **schedule):
+    stretches = ((start_step, first_sample, batch_size, tree, carried),)
+    kernels.Schedule(stretches=stretches, **schedule).draws(step=step, rows=rows)
+
+
+def pieces(sources, numbers, **table):
+    kernels.WindowTable(**table).pieces(sources=sources, numbers=numbers)
+
+
+def fill(rows, tokens, given_marks, **assembly):
+    kernels.Assembly(**assembly).fill(rows=rows, tokens=tokens, marks=given_marks)
+
+
+def read(table, source, row, file, offset, length, given_marks, tokens, num_threads, **assembly):
+    plan = Plan(source, source, row, file, offset, length, given_marks)
+    options = {"tokens": tokens, "num_threads": num_threads, "cached_first": False}
+    table.read(plan, assembly=kernels.Assembly(**assembly), **options)
 
 
 @pytest.fixture
@@ -48,49 +72,97 @@ def entry(tmp_path):
 
 @pytest.fixture
 def sound_call(entry):
-    """Makes a kernel's function, with fresh and sound arguments for `n` items."""
-    table = kernels.FileTable((entry,), SEQ_LEN, 2)
-
-    def read(*arguments):
-        table.read(*arguments[10:13], kernels.Assembly(*arguments[:10]), arguments[13], False)
+    """Makes a kernel's function, with fresh and sound arguments for `n` items, by name."""
+    table = table_of([entry], SEQ_LEN)
+    functions = {"draws": draws, "pieces": pieces, "fill": fill, "read": partial(read, table)}
 
     def make(name, n=4):
-        def zeros():
-            return np.zeros(n, np.int64)
+        def zeros(dtype=np.int64):
+            return np.zeros(n, dtype)
 
         rows = np.arange(n, dtype=np.int64)
         tree = int64([(i - 1, ~(1 + i % 2), i + 1, i + 2) for i in range(n)])
-        sources, files = int64([(7, 0, 5), (8, 5, 5), (9, 10, 1)]), int64([(0, 0), (5, 0), (10, 0)])
-        step = [SEQ_LEN, 1, tree[:3].copy(), int64([0, 0, 0]), 5, n]
-        assembly = [n, SEQ_LEN, 0, False, True, *outputs_for(n, SEQ_LEN).values()]
-        windows = np.zeros((n, SEQ_LEN + 1), np.uint16).view(np.uint8)
-        ends = np.full((n, 6), 0x11, np.uint8)
-        small = np.zeros(n, np.int32)
-        arguments = {
-            "permute": [n, 1, rows],
-            "mixture_draws": [tree[:3].copy(), 5, 3, zeros(), zeros()],
-            "mixture_counts": [tree, 100, int64([0, 0, 0]), zeros()],
-            "locate": [sources, files, *step, 0, 3, 3 * n, 1, range(n)],
-            "pcg64_permutation": [words_of(0), small],
-            "pcg64_draws": [words_of(0), np.array([0.5, 1]), 5, int64([0, 0]), small, zeros()],
-            "segment_bounds": [ends, np.ones(SEQ_LEN, np.uint8), 1, np.zeros((n, 5), np.int32)],
-            "fill": [*assembly, windows, rows],
-            "read": [*assembly, zeros(), rows % 50, windows, 2],
+        marks = np.full((n, 13), 0x11, np.uint8)
+        marks[::2, -1] = 0
+        assembly = {
+            "num_rows": n,
+            "seq_len": SEQ_LEN,
+            "delimiter": 0,
+            "delimiter_opens": False,
+            "ignore_boundary_targets": True,
+            "tokens": np.zeros((n, SEQ_LEN + 1), np.uint16).view(np.uint8),
+            "given_marks": marks,
+            **outputs_for(n, SEQ_LEN),
         }
-        function = {"locate": locate, "fill": fill, "read": read}.get(name) or getattr(
-            kernels, name
-        )
-        return function, arguments[name]
+        arguments = {
+            "permute": {"size": n, "key": 1, "indices": rows},
+            "mixture_draws": {
+                "tree": tree[:3].copy(),
+                "first_sample": 5,
+                "num_sources": 3,
+                "sources": zeros(),
+                "earlier": zeros(),
+            },
+            "mixture_counts": {
+                "tree": tree,
+                "num_samples": 100,
+                "source_counts": int64([0, 0, 0]),
+                "node_counts": zeros(),
+            },
+            "draws": {
+                "sources": int64([(7, 5), (8, 5), (9, 1)]),
+                "rows_key": 1,
+                "tree": tree[:3].copy(),
+                "carried": int64([0, 0, 0]),
+                "start_step": 0,
+                "first_sample": 5,
+                "batch_size": n,
+                "num_steps": 3,
+                "num_samples": 3 * n,
+                "step": 1,
+                "rows": range(n),
+            },
+            "pieces": {
+                "first_windows": int64([0, 5, 10]),
+                "spans": int64([(0, 0, 0), (5, 1, 0), (10, 2, 0)]),
+                "seq_len": SEQ_LEN,
+                "sources": rows % 3,
+                "numbers": zeros(),
+            },
+            "pcg64_permutation": {"words": words_of(0), "table": zeros(np.int32)},
+            "pcg64_draws": {
+                "words": words_of(0),
+                "cumulative": np.array([0.5, 1]),
+                "first_draw": 5,
+                "counts": int64([0, 0]),
+                "choices": zeros(np.int32),
+                "earlier": zeros(),
+            },
+            "segment_bounds": {
+                "marks": marks,
+                "seq_len": SEQ_LEN,
+                "columns": np.ones(6, np.uint8),
+                "micro_batch_size": 1,
+                "cu_seqlens": np.zeros((n, 5), np.int32),
+            },
+            "fill": {**assembly, "rows": rows},
+            "read": {
+                **assembly,
+                "source": range(n),
+                "row": rows,
+                "file": zeros(),
+                "offset": rows % 50,
+                "length": SEQ_LEN + 1 - rows % 2,
+                "num_threads": 2,
+            },
+        }
+        return functions.get(name) or getattr(kernels, name), arguments[name]
 
     return make
 
 
 def arrays_in(arguments):
-    return [i for i, argument in enumerate(arguments) if isinstance(argument, np.ndarray)]
-
-
-def replaced(arguments, index, value):
-    return [*arguments[:index], value, *arguments[index + 1 :]]
+    return [key for key, argument in arguments.items() if isinstance(argument, np.ndarray)]
 
 
 def lets_another_thread_run(function, arguments, attempts):
@@ -104,7 +176,7 @@ def lets_another_thread_run(function, arguments, attempts):
         thread.start()
         gate.release()
         while attempts and not has_run:
-            function(*arguments)
+            function(**arguments)
             attempts -= 1
         return bool(has_run)
     finally:
@@ -118,60 +190,60 @@ def test_a_kernel_releases_the_gil(sound_call, name):
 
 
 def test_the_probe_notices_a_call_that_keeps_the_gil():
-    assert not lets_another_thread_run(sum, [range(10_000)], attempts=300)
+    assert not lets_another_thread_run(partial(sum, range(10_000)), {}, attempts=300)
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_an_array_of_the_wrong_kind_is_refused(sound_call, name):
     function, arguments = sound_call(name)
-    function(*arguments)
-    for index in arrays_in(arguments):
-        array = arguments[index]
+    function(**arguments)
+    for key in arrays_in(arguments):
+        array = arguments[key]
         wrong = [array.astype(np.float32), array.astype(np.int16), array.astype(object)]
         wrong += [array[None], array[::-1], array.repeat(2, axis=-1)[..., ::2], array.tolist(), 3]
         if array.itemsize > 1:
             wrong.append(array.astype(array.dtype.newbyteorder()))
         for value in wrong:
             with pytest.raises(REFUSALS):
-                function(*replaced(arguments, index, value))
+                function(**arguments | {key: value})
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_read_only_array_is_never_written(sound_call, name):
-    for index in arrays_in(sound_call(name)[1]):
+    for key in arrays_in(sound_call(name)[1]):
         function, arguments = sound_call(name)
-        before = arguments[index].copy()
-        arguments[index].flags.writeable = False
+        before = arguments[key].copy()
+        arguments[key].flags.writeable = False
         with contextlib.suppress(ValueError):
-            function(*arguments)
-        assert np.array_equal(arguments[index], before)
+            function(**arguments)
+        assert np.array_equal(arguments[key], before)
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_an_array_of_any_size_is_not_overrun(sound_call, instruction_set, name):
     margin = 512
-    for index in arrays_in(sound_call(name)[1]):
-        sound = sound_call(name)[1][index]
+    for key in arrays_in(sound_call(name)[1]):
+        sound = sound_call(name)[1][key]
         sizes = [(0, 1, size - 1, size, size + 1) for size in sound.shape]
         for shape in itertools.product(*sizes):
             function, arguments = sound_call(name)
             content = np.resize(sound, shape)
             memory = np.full(content.nbytes + 2 * margin, 0xA5, np.uint8)
-            arguments[index] = memory[margin:-margin].view(sound.dtype).reshape(shape)
-            arguments[index][...] = content
+            arguments[key] = memory[margin:-margin].view(sound.dtype).reshape(shape)
+            arguments[key][...] = content
             with contextlib.suppress(*REFUSALS):
-                function(*arguments)
+                function(**arguments)
             assert (memory[:margin] == 0xA5).all() and (memory[-margin:] == 0xA5).all()
 
 
 @pytest.mark.parametrize("name", ["fill", "read"])
 def test_misaligned_fields_and_windows_are_refused(sound_call, name):
     function, arguments = sound_call(name)
-    for index in (5, 6, 7, 8, -2):
-        array = arguments[index]
+    for key in (*FIELDS, "tokens"):
+        array = arguments[key]
         shifted = np.ndarray(array.shape, array.dtype, np.zeros(array.nbytes + 1, np.uint8), 1)
         with pytest.raises(ValueError, match="align"):
-            function(*replaced(arguments, index % len(arguments), shifted))
+            function(**arguments | {key: shifted})
 
 
 # The tests below fail by ending the process. AddressSanitizer makes them sharper.
@@ -179,11 +251,11 @@ def test_misaligned_fields_and_windows_are_refused(sound_call, name):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_no_value_of_an_argument_crashes(sound_call, name):
-    for index in range(len(sound_call(name)[1])):
+    for key in sound_call(name)[1]:
         for value in [*EXTREMES, 2**64 - 1, 2**64, None, "1", b"1234", 2.5, object()]:
             function, arguments = sound_call(name)
             with contextlib.suppress(*REFUSALS):
-                function(*replaced(arguments, index, value))
+                function(**arguments | {key: value})
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -191,12 +263,12 @@ def test_no_content_of_the_arrays_crashes(sound_call, name):
     rng = np.random.default_rng(0)
     for _ in range(500):
         function, arguments = sound_call(name)
-        for index in rng.choice(arrays_in(arguments), rng.integers(1, 5)):
-            numbers = arguments[index].reshape(-1)
+        for key in rng.choice(arrays_in(arguments), rng.integers(1, 5)):
+            numbers = arguments[key].reshape(-1)
             values = [np.nan, -np.inf, 2.0] if numbers.dtype.kind == "f" else EXTREMES
             numbers[rng.integers(len(numbers))] = rng.choice(values).astype(numbers.dtype)
         with contextlib.suppress(ValueError, IndexError):
-            function(*arguments)
+            function(**arguments)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -205,22 +277,24 @@ def test_no_overlap_of_two_arrays_crashes(sound_call, instruction_set, name):
     for pair, shift in itertools.product(pairs, (0, 8)):
         function, arguments = sound_call(name)
         memory = np.zeros(2048, np.uint8)
-        for index, start in zip(pair, (0, shift), strict=True):
-            array = arguments[index]
-            arguments[index] = np.ndarray(array.shape, array.dtype, memory, start)
-            arguments[index][...] = array
+        for key, start in zip(pair, (0, shift), strict=True):
+            array = arguments[key]
+            arguments[key] = np.ndarray(array.shape, array.dtype, memory, start)
+            arguments[key][...] = array
         with contextlib.suppress(ValueError, IndexError):
-            function(*arguments)
+            function(**arguments)
 
 
 def test_no_entry_of_a_file_table_crashes(entry):
     values = [*EXTREMES, 4, 8, 512, 513, 2**64, None, "path", b"", 2.5]
-    entries = [replaced(entry, i, value) for i in range(len(entry)) for value in values]
-    calls = [((entry, wrong), SEQ_LEN, 2) for wrong in [*entries, None, (), entry[1:], entry * 2]]
-    calls += [replaced([(entry, entry), SEQ_LEN, 2], i, v) for i in range(3) for v in values]
+    entries = [entry._replace(**{key: value}) for key in entry._fields for value in values]
+    sound = {"entries": (entry, entry), "seq_len": SEQ_LEN, "width": 2}
+    calls = [sound | {"entries": (entry, wrong)} for wrong in [*entries, None, (), entry[1:]]]
+    calls += [sound | {key: value} for key in sound for value in values]
     for arguments in calls:
-        with contextlib.suppress(*REFUSALS):
-            kernels.FileTable(*arguments).read(int64([1, 0]), int64([0, 3]), None, None, 2, True)
+        with contextlib.suppress(*REFUSALS, AttributeError):
+            table = kernels.FileTable(**arguments)
+            table.read(plan_of_windows([1, 0], [0, 3], SEQ_LEN), num_threads=2)
 
 
 @pytest.mark.parametrize(
@@ -228,26 +302,24 @@ def test_no_entry_of_a_file_table_crashes(entry):
     [(2, -1, 1, 2), (-1, 3, 1, 2), (-4, -1, 1, 2), (0, 1, 0, 0), (0, 1, 3, 2), (0, 1, -1, 2)],
     ids=["cycle", "no such node", "no such source", "no weight", "left too heavy", "negative"],
 )
-@pytest.mark.parametrize(
-    ("name", "index"), [("mixture_draws", 0), ("mixture_counts", 0), ("locate", 4)]
-)
-def test_an_unsound_tree_is_refused(sound_call, name, index, root):
+@pytest.mark.parametrize("name", ["mixture_draws", "mixture_counts", "draws"])
+def test_an_unsound_tree_is_refused(sound_call, name, root):
     function, arguments = sound_call(name, 3)
-    arguments[index][-1] = root
+    arguments["tree"][-1] = root
     with pytest.raises(ValueError, match="unsound"):
-        function(*arguments)
+        function(**arguments)
 
 
-@pytest.mark.parametrize("name", ["locate", "segment_bounds", "fill", "read"])
+@pytest.mark.parametrize("name", ["draws", "pieces", "segment_bounds", "fill", "read"])
 def test_a_kernel_lets_go_of_its_arrays_also_when_it_refuses_one(sound_call, name):
     function, arguments = sound_call(name)
-    indices = arrays_in(arguments)
-    before = [sys.getrefcount(arguments[i]) for i in indices]
-    function(*arguments)
-    for index in indices:
+    keys = arrays_in(arguments)
+    before = [sys.getrefcount(arguments[i]) for i in keys]
+    function(**arguments)
+    for key in keys:
         with pytest.raises(ValueError):
-            function(*replaced(arguments, index, arguments[index][None]))
-    assert [sys.getrefcount(arguments[i]) for i in indices] == before
+            function(**arguments | {key: arguments[key][None]})
+    assert [sys.getrefcount(arguments[i]) for i in keys] == before
 
 
 def test_a_block_is_aligned_from_any_start():
@@ -260,9 +332,9 @@ def test_a_block_is_aligned_from_any_start():
 @pytest.mark.parametrize("row", [-1, 4, 2**32])
 def test_assembly_refuses_a_row_out_of_range(sound_call, row):
     function, arguments = sound_call("fill")
-    arguments[-1][2] = row
+    arguments["rows"][2] = row
     with pytest.raises(IndexError, match=f"row {row} is out of range"):
-        function(*arguments)
+        function(**arguments)
 
 
 def test_an_unknown_instruction_set_is_refused():
@@ -271,10 +343,11 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 def test_objects_that_hold_pointers_are_not_pickled(entry):
-    assembly = kernels.Assembly(1, 1, -1, False, False, *[None] * 5)
-    order = kernels.Order(
-        int64([[0] * 3]), int64([[0] * 2]), 1, 0, ((0, 0, 1, int64([[0] * 4]), int64([0])),), 1, 1
+    stretches = ((0, 0, 1, int64([[0] * 4]), int64([0])),)
+    schedule = kernels.Schedule(
+        sources=int64([[0, 0]]), rows_key=0, stretches=stretches, num_steps=1, num_samples=1
     )
-    for holder in (assembly, order, kernels.FileTable((entry,), 1, 2)):
+    windows = kernels.WindowTable(first_windows=int64([0]), spans=int64([[0, 0, 0]]), seq_len=1)
+    for holder in (assembly_of(1, 1), schedule, windows, table_of([entry])):
         with pytest.raises(TypeError):
             pickle.dumps(holder)

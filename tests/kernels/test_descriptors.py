@@ -11,9 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pipeline_data._native import kernels
-
-from .support import ends_in_time, read, write_entry
+from .support import ends_in_time, read, table_of, write_entry
 
 pytestmark = [ends_in_time, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 NUM_FILES, LIMIT = 300, 128
@@ -29,7 +27,7 @@ def entries(tmp_path_factory):
 
 def open_among(entries):
     """The descriptors that this process has of these files."""
-    paths, found = {os.path.realpath(os.fsdecode(entry[0])) for entry in entries}, []
+    paths, found = {os.path.realpath(os.fsdecode(entry.path)) for entry in entries}, []
     for descriptor in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
             if os.readlink(f"/proc/self/fd/{descriptor}") in paths:
@@ -72,7 +70,7 @@ def check_reads(table, seed, *, num_files=NUM_FILES, num_rows=400, num_threads=1
 
 
 def test_files_are_opened_on_demand_and_closed_with_their_table(entries):
-    table = kernels.FileTable(entries, 9, 2)
+    table = table_of(entries)
     assert not open_among(entries)
     check_reads(table, 0, num_files=3)
     assert [os.get_inheritable(descriptor) for descriptor in open_among(entries)] == [False] * 3
@@ -81,25 +79,25 @@ def test_files_are_opened_on_demand_and_closed_with_their_table(entries):
 
 
 def test_reads_wait_for_a_slow_file_system(entries):
-    table = kernels.FileTable(entries, 9, 2)
+    table = table_of(entries)
     check_reads(table, 0, num_files=1)
     assert [os.get_blocking(descriptor) for descriptor in open_among(entries)] == [True]
 
 
 def test_all_tables_together_keep_a_quarter_of_the_limit(entries):
     with ulimit(LIMIT):
-        tables = [kernels.FileTable(entries, 9, 2) for _ in range(3)]
+        tables = [table_of(entries) for _ in range(3)]
         for seed, table in enumerate(tables):
             check_reads(table, seed)
             assert len(open_among(entries)) == LIMIT // 4
 
 
 def test_a_new_table_fits_the_ring_to_a_lowered_limit(entries):
-    table = kernels.FileTable(entries, 9, 2)
+    table = table_of(entries)
     check_reads(table, 0)
     assert len(open_among(entries)) > LIMIT // 4
     with ulimit(LIMIT):
-        kernels.FileTable((), 9, 2)
+        table_of(())
     assert len(open_among(entries)) <= LIMIT // 4
     check_reads(table, 1)
 
@@ -107,7 +105,7 @@ def test_a_new_table_fits_the_ring_to_a_lowered_limit(entries):
 @pytest.mark.parametrize("num_threads", [1, 3])
 def test_the_ring_gives_way_when_the_process_runs_out_of_descriptors(entries, num_threads):
     with ulimit(LIMIT):
-        table = kernels.FileTable(entries, 9, 2)
+        table = table_of(entries)
         with descriptors_left(12):
             check_reads(table, 0, num_threads=num_threads)
         assert len(open_among(entries)) < 12
@@ -115,7 +113,7 @@ def test_the_ring_gives_way_when_the_process_runs_out_of_descriptors(entries, nu
 
 def test_no_descriptor_at_all_is_an_error_that_passes(entries):
     with ulimit(LIMIT):
-        table = kernels.FileTable(entries, 9, 2)
+        table = table_of(entries)
         with descriptors_left(0):
             assert read(table, [0], [0], seq_len=9)[0] == (0, "errno", errno.EMFILE)
         check_reads(table, 0)
@@ -124,7 +122,7 @@ def test_no_descriptor_at_all_is_an_error_that_passes(entries):
 def test_a_file_replaced_after_it_left_the_ring_is_changed(entries, tmp_path):
     entry = write_entry(tmp_path / "replaced", np.arange(100, dtype=np.uint16))
     with ulimit(LIMIT):
-        table = kernels.FileTable((*entries, entry), 9, 2)
+        table = table_of((*entries, entry))
     assert read(table, [NUM_FILES], [0], seq_len=9)[0] is None
     (tmp_path / "new").write_bytes(bytes(200))
     (tmp_path / "new").replace(tmp_path / "replaced")
@@ -141,7 +139,7 @@ def test_no_thread_closes_a_file_that_another_reads(entries, ring_size, num_file
         check_reads(mine, seed, num_files=num_files, num_rows=2000, num_threads=3)
 
     with ulimit(4 * ring_size):
-        tables = [kernels.FileTable(entries, 9, 2) for _ in range(9)]
+        tables = [table_of(entries) for _ in range(9)]
     table = tables.pop()
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(24)))
@@ -152,7 +150,7 @@ def test_no_thread_closes_a_file_that_another_reads(entries, ring_size, num_file
 
 def test_a_child_forked_amid_reads_can_read(entries):
     with ulimit(16):
-        table = kernels.FileTable(entries, 9, 2)
+        table = table_of(entries)
     is_done = threading.Event()
 
     def keep_reading():

@@ -9,7 +9,18 @@ from hypothesis import strategies as st
 from pipeline_data._native import kernels
 
 from .. import oracles
-from .support import ends_in_time, int64, outputs_for, read, write_entry
+from .support import (
+    assembly_of,
+    ends_in_time,
+    evict,
+    marks_of,
+    outputs_for,
+    plan_of,
+    plan_of_windows,
+    read,
+    table_of,
+    write_entry,
+)
 
 pytestmark = ends_in_time
 DTYPES = ["u1", "i1", *(order + kind + size for order in "<>" for kind in "ui" for size in "248")]
@@ -28,7 +39,7 @@ def path(tmp_path):
 @pytest.fixture
 def table(path):
     """Of one file, in which a token is its own position."""
-    return kernels.FileTable((write_entry(path, TOKENS),), 9, 2)
+    return table_of((write_entry(path, TOKENS),))
 
 
 @pytest.mark.parametrize("width", [2, 4])
@@ -53,15 +64,70 @@ def test_files_of_all_types_give_their_windows_and_fields(tmp_path, instruction_
         )
         windows = np.ones(expected.shape, f"u{width}")
         outputs = outputs_for(len(files), seq_len)
-        assembly = kernels.Assembly(len(files), seq_len, 0, False, True, *outputs.values())
+        assembly = assembly_of(
+            len(files), seq_len, delimiter=0, ignore_boundary_targets=True, **outputs
+        )
         kept = windows.view(np.uint8) if keeps_windows else None
-        table = kernels.FileTable(tuple(entries), seq_len, width)
-        assert table.read(files, offsets, kept, assembly, num_threads, False) is None
+        table = table_of(tuple(entries), seq_len, width)
+        plan = plan_of_windows(files, offsets, seq_len)
+        options = {"num_threads": num_threads, "cached_first": False}
+        assert table.read(plan, assembly=assembly, tokens=kept, **options) is None
         assert not keeps_windows or np.array_equal(windows, expected)
         for name, field in oracles.fields(expected, eot=0, ignore_boundary_targets=True).items():
             assert np.array_equal(outputs[name], field), name
 
     check()
+
+
+@given(
+    lengths=st.lists(st.lists(st.integers(0, 3), max_size=3), max_size=6),
+    num_threads=st.integers(1, 4),
+    seed=st.integers(0, 2**32),
+)
+def test_a_row_is_its_pieces_end_to_end_and_then_zeros(tmp_path, lengths, num_threads, seed):
+    rng = np.random.default_rng(seed)
+    runs = [TOKENS.astype(dtype) + 1 for dtype in ("<u2", ">u4", "<i8")]
+    table = table_of([write_entry(tmp_path / str(i), run) for i, run in enumerate(runs)])
+    pieces = [
+        (row, rng.integers(3), rng.integers(990), length)
+        for row, own in enumerate(lengths)
+        for length in own
+    ]
+    expected, fetched = [[] for _ in lengths], []
+    for row, file, offset, length in pieces:
+        tokens = runs[file][offset : offset + length]
+        if is_fetched := rng.random() < 0.5:  # other tokens, which the file does not have there
+            tokens = np.full(length, 7777, tokens.dtype)
+        fetched.append(tokens.tobytes() if is_fetched else None)
+        expected[row] += tokens.tolist()
+    expected = np.reshape([(row + [0] * 10)[:10] for row in expected], (-1, 10))
+    ends, no_target = rng.random((2, len(lengths), 9)) < 0.3
+
+    plan = plan_of(len(lengths), *np.reshape(pieces, (-1, 4)).T, marks_of(ends, no_target))
+    outputs = outputs_for(len(lengths), 9)
+    assembly = assembly_of(len(lengths), 9, **outputs)
+    options = {"fetched": fetched, "num_threads": num_threads, "cached_first": False}
+    assert table.read(plan, assembly=assembly, **options) is None
+    for name, field in oracles.marked_fields(expected, ends, no_target).items():
+        assert np.array_equal(outputs[name], field), name
+
+
+@pytest.mark.parametrize("lengths", [[11, 0], [10, 1], [4, 7], [3, -1]])
+def test_pieces_that_overfill_their_row_are_refused(table, lengths):
+    with pytest.raises(IndexError, match="do not fit in their row"):
+        table.read(plan_of(1, [0, 0], [0, 0], [0, 0], lengths), assembly=assembly_of(1, 9))
+
+
+@pytest.mark.parametrize("rows", [[1, 0], [-1, 0], [0, 2]])
+def test_pieces_out_of_the_order_of_their_rows_are_refused(table, rows):
+    with pytest.raises(ValueError, match="order of their rows"):
+        table.read(plan_of(2, rows, [0, 0], [0, 0], [1, 1]))
+
+
+@pytest.mark.parametrize("fetched", [[], [bytes(19)], [bytes(21)], [bytearray(20)], [None, None]])
+def test_fetched_bytes_must_be_those_of_their_piece(table, fetched):
+    with pytest.raises(ValueError, match="piece"):
+        table.read(plan_of_windows([0], [0], 9), fetched=fetched)
 
 
 @pytest.mark.parametrize("width", [2, 4])
@@ -74,7 +140,7 @@ def test_the_first_bad_id_is_reported_with_its_place(path, instruction_set, dtyp
                 continue
             tokens = np.full(200, limit - 1, dtype)
             tokens[[130, 140]] = bad
-            table = kernels.FileTable((write_entry(path, tokens, id_limit=limit),), 70, width)
+            table = table_of((write_entry(path, tokens, id_limit=limit),), 70, width)
             for offset in (60, 99, 129):
                 failure, _ = read(table, [0, 0], [59, offset], seq_len=70, width=width)
                 assert failure == (1, "id", 130 - offset)
@@ -88,11 +154,11 @@ def test_assembly_finds_a_bad_id_at_every_place_of_its_window_and_no_other(
 ):
     tokens = np.full(200, 99, dtype)
     tokens[100] = bad
-    table = kernels.FileTable((write_entry(path, tokens, id_limit=100),), seq_len, tokens.itemsize)
-    for outputs in (outputs_for(1, seq_len).values(), [None] * 5):
-        assembly = kernels.Assembly(1, seq_len, 0, delimiter_opens, False, *outputs)
+    table = table_of((write_entry(path, tokens, id_limit=100),), seq_len, tokens.itemsize)
+    for outputs in (outputs_for(1, seq_len), {}):
+        assembly = assembly_of(1, seq_len, delimiter=0, delimiter_opens=delimiter_opens, **outputs)
         for place in range(-1, seq_len + 2):
-            failure = table.read(int64([0]), int64([100 - place]), None, assembly, 1, False)
+            failure = table.read(plan_of_windows([0], [100 - place], seq_len), assembly=assembly)
             assert failure == ((0, "id", place) if 0 <= place <= seq_len else None)
 
 
@@ -107,12 +173,11 @@ def test_any_number_of_threads_reads_every_row(table, num_threads):
 @pytest.mark.parametrize("cached_first", [False, True])
 @pytest.mark.parametrize("num_threads", [1, 2, 4, 12])
 def test_the_first_row_that_fails_is_reported_whatever_the_threads(path, num_threads, cached_first):
-    table = kernels.FileTable((write_entry(path, TOKENS, id_limit=500),), 9, 2)
+    table = table_of((write_entry(path, TOKENS, id_limit=500),))
     for row in range(12):
         offsets = [0] * row + [495] + [600] * (11 - row)
-        failure, _ = read(
-            table, [0] * 12, offsets, seq_len=9, num_threads=num_threads, cached_first=cached_first
-        )
+        plan = plan_of_windows([0] * 12, offsets, 9)
+        failure = table.read(plan, num_threads=num_threads, cached_first=cached_first)
         assert failure == (row, "id", 5)
 
 
@@ -127,17 +192,17 @@ def test_windows_that_are_partly_cached_or_not_at_all_are_read_whole(
     path, num_threads, cached_bytes
 ):
     tokens = np.arange(2**19, dtype=np.uint32)
-    table = kernels.FileTable((write_entry(path, tokens, id_limit=2**32),), 1500, 4)
+    table = table_of((write_entry(path, tokens, id_limit=2**32),), 1500, 4)
+    evict(path)
     with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         os.pread(file.fileno(), cached_bytes, 0)
     offsets = np.arange(300) * 1500
-    failure, windows = read(
-        table, [0] * 300, offsets, seq_len=1500, width=4, num_threads=num_threads, cached_first=True
-    )
-    assert failure is None
+    # Each window is two pieces, so that a miss can come in the middle of a row.
+    starts, lengths = np.add.outer(offsets, [0, 1100]).ravel(), [1100, 401] * 300
+    plan = plan_of(300, np.arange(300).repeat(2), [0] * 600, starts, lengths)
+    windows = np.zeros((300, 1501), np.uint32)
+    assert table.read(plan, tokens=windows.view(np.uint8), num_threads=num_threads) is None
     assert np.array_equal(windows, offsets[:, None] + np.arange(1501))
 
 
@@ -147,7 +212,7 @@ def test_a_window_past_2_to_the_32_tokens_is_read(path):
         with path.open("r+b") as file:
             file.seek(2**32 + 5)
             file.write(bytes(range(10)))
-        table = kernels.FileTable(((entry[0], 2**32 + 15, *entry[2:]),), 9, 2)
+        table = table_of([entry._replace(size_bytes=2**32 + 15)])
         failure, windows = read(table, [0], [2**32 + 5], seq_len=9)
     finally:
         path.unlink()
@@ -158,7 +223,7 @@ def test_a_window_past_2_to_the_32_tokens_is_read(path):
     ("file", "offset"), [(1, 0), (-2, 0), (2**32, 0), (0, -1), (0, 991), (0, 2**63 - 1)]
 )
 def test_a_place_with_no_window_is_an_index_error(table, file, offset):
-    with pytest.raises(IndexError, match=f"file {file} has no window at {offset}"):
+    with pytest.raises(IndexError, match=f"10 tokens at {offset} are not in file {file}"):
         read(table, [0, file], [990, offset], seq_len=9)
 
 
@@ -166,7 +231,7 @@ def test_a_place_with_no_window_is_an_index_error(table, file, offset):
 def test_a_file_truncated_while_open_is_short(path, table, size_bytes):
     assert read(table, [0], [500], seq_len=9)[0] is None
     os.truncate(path, size_bytes)
-    assert read(table, [-1, 0], [0, 500], seq_len=9)[0] == (1, "short", 0)
+    assert read(table, [-1, 0], [0, 500], seq_len=9)[0] == (0, "short", 0)
 
 
 @pytest.mark.parametrize(
@@ -200,17 +265,16 @@ def test_a_pipe_or_a_folder_in_a_files_place_fails_and_does_not_hang(path, table
 
 
 def test_a_path_is_not_cut_at_a_nul(path):
-    name, *rest = write_entry(path, TOKENS)
+    entry = write_entry(path, TOKENS)
     with pytest.raises(ValueError, match="NUL"):
-        kernels.FileTable(((name + b"\0.other", *rest),), 9, 2)
+        table_of([entry._replace(path=entry.path + b"\0.other")])
 
 
 def test_an_assembly_of_another_shape_is_refused(table):
     for num_rows, seq_len in [(1, 9), (2, 8)]:
-        outputs = outputs_for(num_rows, seq_len).values()
-        assembly = kernels.Assembly(num_rows, seq_len, -1, False, False, *outputs)
+        assembly = assembly_of(num_rows, seq_len, **outputs_for(num_rows, seq_len))
         with pytest.raises(ValueError, match="these rows and this seq_len"):
-            table.read(int64([0, 0]), int64([0, 0]), None, assembly, 1, False)
+            table.read(plan_of_windows([0, 0], [0, 0], 9), assembly=assembly)
 
 
 @given(st.binary(max_size=512))

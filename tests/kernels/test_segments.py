@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 from pipeline_data._native import kernels
 
+from .support import marks_of
+
 
 @given(
     seq_len=st.integers(1, 20) | st.integers(1, 400),
@@ -16,17 +18,21 @@ from pipeline_data._native import kernels
 def test_bounds_and_tallies_are_those_of_the_bits(seq_len, size, num_micros, density, room, seed):
     rng = np.random.default_rng(seed)
     # Bits after a row's last position are set too, and must have no effect.
-    bits = rng.random((num_micros * size, 8 * -(-seq_len // 8))) < density
-    is_counted = rng.integers(0, 2, seq_len, np.uint8)
-    arguments = np.packbits(bits, axis=1, bitorder="little"), is_counted, size
+    ends, no_target = rng.random((2, num_micros * size, 8 * -(-seq_len // 8))) < density
+    is_counted = rng.random(seq_len) < 0.5
+    arguments = {
+        "marks": marks_of(ends, no_target),
+        "seq_len": seq_len,
+        "columns": np.packbits(is_counted, bitorder="little"),
+        "micro_batch_size": size,
+    }
     cu_seqlens = np.full((num_micros, room), -1, np.int32)
-    tallies = kernels.segment_bounds(*arguments, cu_seqlens)
-    assert tallies == kernels.segment_bounds(*arguments, None)
+    tallies = kernels.segment_bounds(**arguments, cu_seqlens=cu_seqlens)
+    assert tallies == kernels.segment_bounds(**arguments, cu_seqlens=None)
 
-    micros = bits[:, :seq_len].reshape(num_micros, size, seq_len)
-    for is_end, tally, found in zip(micros, tallies, cu_seqlens, strict=True):
-        num_counted = (is_end * is_counted).sum()
+    planes = (plane[:, :seq_len].reshape(num_micros, size, seq_len) for plane in (ends, no_target))
+    for is_end, is_ignored, tally, found in zip(*planes, tallies, cu_seqlens, strict=True):
         is_end[:, -1] = True
         bounds = [0, *np.flatnonzero(is_end) + 1]
-        assert tally == (len(bounds) - 1, np.diff(bounds).max(), num_counted)
+        assert tally == (len(bounds) - 1, np.diff(bounds).max(), (is_ignored & is_counted).sum())
         assert found.tolist() == (bounds + [size * seq_len] * room)[:room]

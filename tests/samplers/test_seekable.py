@@ -120,10 +120,11 @@ def test_without_set_epoch_a_state_resumes_in_its_own_epoch(make):
 
 
 @main_samplers
-def test_a_later_epoch_starts_whole_and_an_earlier_one_is_refused(make):
+@pytest.mark.parametrize(("done", "earlier"), [(3, 0), (3, 1), (0, 1)])
+def test_a_later_epoch_starts_whole_and_an_earlier_one_is_refused(make, done, earlier):
     sampler = make()
-    sampler.load_state_dict(state_inside(make, 2, 3))
-    sampler.set_epoch(0)
+    sampler.load_state_dict(state_inside(make, 2, done))
+    sampler.set_epoch(earlier)
     with pytest.raises(StateError, match=r"Resume with set_epoch\(2\)"):
         iter(sampler)
     sampler.set_epoch(3)
@@ -182,6 +183,13 @@ def test_a_state_beyond_num_samples_is_refused():
     sampler.load_state_dict(state_inside(resumable, 0, 3))
     with pytest.raises(StateError, match="ends at 2"):
         iter(sampler)
+
+
+def test_a_state_from_a_run_across_epochs_goes_on_in_the_epoch_that_it_had_reached():
+    sampler = resumable()
+    sampler.load_state_dict(state_inside(lambda: resumable(num_samples=40), 0, 21))
+    sampler.set_epoch(2)
+    assert list(sampler) == whole_epoch(resumable, 2)[3:]
 
 
 def test_states_of_version_1_load():

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline_data import Recipe, Source, TokenStream
-from pipeline_data.files.formats import MEGATRON_DTYPES, MEGATRON_MAGIC
+from pipeline_data.formats import megatron
 
 SEQ_LEN = 4096
 STEP_ROWS = 128
@@ -90,10 +90,10 @@ def write_corpus(
 
 
 def _write_index(path: Path, ends: NDArray[np.int64], dtype: np.dtype[Any]) -> None:
-    code = next(code for code, name in MEGATRON_DTYPES.items() if name == dtype.name)
+    code = next(code for code, name in megatron.DTYPES.items() if name == dtype.name)
     lengths = np.diff(ends, prepend=0)
     with path.open("wb") as index:
-        index.write(MEGATRON_MAGIC + struct.pack("<QBQQ", 1, code, len(ends), len(ends) + 1))
+        index.write(megatron.MAGIC + struct.pack("<QBQQ", 1, code, len(ends), len(ends) + 1))
         index.write(lengths.astype("<i4").tobytes())
         index.write(((ends - lengths) * dtype.itemsize).astype("<i8").tobytes())
         index.write(np.arange(len(ends) + 1, dtype="<i8").tobytes())

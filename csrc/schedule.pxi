@@ -1,23 +1,9 @@
-# From the rows of a step to (source, file, offset, pass), in one call. docs/order.md specifies it.
-#
-# Windows are numbered through all sources, file after file.
-
-from cpython.array cimport array, clone
-
-
-cdef array NO_NUMBERS = array("q")
-
-cdef enum:
-    FEW_ROWS = 256  # are located in less time than it takes to get the GIL back from a thread
+# From the rows of a step to their draws: a source, a pass over it, and a row of that source.
+# docs/order.md specifies it.
 
 cdef struct SourceEntry:
     uint64_t key
-    int64_t first_window
-    int64_t num_windows
-
-cdef struct FileEntry:
-    int64_t first_window
-    int64_t first_token
+    int64_t num_rows
 
 cdef struct Stretch:  # steps with one batch size and one mixture
     int64_t start_step
@@ -26,18 +12,6 @@ cdef struct Stretch:  # steps with one batch size and one mixture
     const Node* nodes
     int64_t root
     const int64_t* carried  # turns the tree's count for a source into its draws
-
-
-cdef inline Py_ssize_t file_of(
-    const FileEntry* files, Py_ssize_t num_files, int64_t window
-) noexcept nogil:
-    """The last file that starts at or before `window`, which passes over those with no window."""
-    cdef Py_ssize_t half, file = 0
-    while num_files > 1:
-        half = num_files // 2
-        file += half if files[file + half].first_window <= window else 0
-        num_files -= half
-    return file
 
 
 cdef inline bint is_int_up_to(number, int64_t most) except -1:
@@ -60,47 +34,43 @@ cdef array plain_rows(rows, int64_t batch_size):
         if not (is_int_up_to(rows.start, batch_size) and is_int_up_to(rows.stop, batch_size)):
             return None
         start, stop = rows.start, rows.stop
-    cdef array numbers = clone(NO_NUMBERS, max(0, stop - start), False)
+    cdef array numbers = new_numbers(max(0, stop - start))
     for i in range(start, stop):
-        numbers.data.as_longlongs[i - start] = i
+        numbers_of(numbers)[i - start] = i
     return numbers
 
 
 @cython.final
 @cython.auto_pickle(False)
-cdef class Order:
-    """The tables of one stream, held so that a call need not look at them again.
+cdef class Schedule:
+    """The tables of one stream, checked once so that each call can use them directly.
 
-    Each of `stretches` is (start_step, first_sample, batch_size, tree, carried), by rising step.
+    `sources` has a row of (key, num_rows) for each source. Each of `stretches` is
+    (start_step, first_sample, batch_size, tree, carried), by rising step.
     """
 
-    cdef list tables  # owns what the pointers point to
+    cdef list tables  # keeps alive the arrays that the pointers below point into
     cdef const SourceEntry* sources
-    cdef const FileEntry* files
     cdef Stretch* stretches
-    cdef Py_ssize_t num_sources, num_files, num_stretches
-    cdef int64_t seq_len, num_steps, num_samples
+    cdef Py_ssize_t num_sources, num_stretches
+    cdef int64_t num_steps, num_samples
     cdef uint64_t rows_key
 
     def __cinit__(
         self,
         sources,
-        files,
-        int64_t seq_len,
         uint64_t rows_key,
         tuple stretches not None,
         int64_t num_steps,
         int64_t num_samples,
     ):
-        cdef Held source_table = hold_table(sources, 3), file_table = hold_table(files, 2)
+        cdef Held source_table = hold_table(sources, 2)
         cdef Held nodes, draws
         cdef Stretch* stretch
         require(len(stretches) > 0, "there must be a stretch")
-        self.tables = [source_table, file_table]
+        self.tables = [source_table]
         self.sources = <const SourceEntry*>source_table.view.buf
-        self.files = <const FileEntry*>file_table.view.buf
-        self.num_sources, self.num_files = source_table.view.shape[0], file_table.view.shape[0]
-        self.seq_len, self.rows_key = seq_len, rows_key
+        self.num_sources, self.rows_key = source_table.view.shape[0], rows_key
         self.num_steps, self.num_samples = num_steps, num_samples
         self.stretches = <Stretch*>calloc(len(stretches), sizeof(Stretch))
         if not self.stretches:
@@ -119,11 +89,12 @@ cdef class Order:
     def __dealloc__(self):
         free(self.stretches)
 
-    def locate(self, step, rows):
-        """Four arrays, which are the standard library's because those are much quicker to make.
+    def draws(self, step, rows):
+        """For each row: its source, its pass, and its number among the source's rows.
 
-        Rows past the last sample get -1. It returns None, and leaves the words to the caller,
-        unless `step` is an int and `rows` None, a list or a simple slice or range, all in range.
+        A row after the last sample gets -1 in all three. This is the quick path: `step` must be
+        an int, and `rows` None, a list, or a slice or range with step 1, all within range. For
+        anything else it returns None, and the caller converts the arguments or explains the error.
         """
         if not (self.num_steps > 0 and is_int_up_to(step, self.num_steps - 1)):
             return None
@@ -131,22 +102,21 @@ cdef class Order:
         cdef array sources = plain_rows(rows, stretch.batch_size)
         if sources is None:
             return None
-        cdef Py_ssize_t i, num_rows = len(sources)
+        cdef Py_ssize_t num_rows = len(sources)
         cdef int64_t steps_in = <int64_t>step - stretch.start_step
         cdef int64_t first_sample = stretch.first_sample + steps_in * stretch.batch_size
         require(0 <= first_sample < self.num_samples, "a step must have a sample")
-        cdef long long* columns[4]
+        cdef array passes = new_numbers(num_rows), numbers = new_numbers(num_rows)
+        cdef int64_t* columns[3]
         cdef bint has_succeeded
-        places = [sources] + [clone(NO_NUMBERS, num_rows, False) for i in range(3)]
-        for i in range(4):
-            columns[i] = (<array>places[i]).data.as_longlongs
+        columns[:] = [numbers_of(sources), numbers_of(passes), numbers_of(numbers)]
         if num_rows <= FEW_ROWS:
             has_succeeded = self.fill(stretch, first_sample, columns, num_rows)
         else:
             with nogil:
                 has_succeeded = self.fill(stretch, first_sample, columns, num_rows)
         require(has_succeeded, "the tables are unsound")
-        return places
+        return sources, passes, numbers
 
     cdef const Stretch* stretch_at(self, int64_t step) noexcept:
         cdef Py_ssize_t half, index = 0, count = self.num_stretches
@@ -157,18 +127,18 @@ cdef class Order:
         return &self.stretches[index]
 
     cdef bint fill(
-        self, const Stretch* stretch, int64_t first_sample, long long** out, Py_ssize_t num_rows
+        self, const Stretch* stretch, int64_t first_sample, int64_t** out, Py_ssize_t num_rows
     ) noexcept nogil:
-        """`out[0]` comes with the row numbers. Returns whether the tables are sound."""
+        """On entry, `out[0]` holds the row numbers. Returns whether the tables are sound."""
         cdef int64_t num_samples = min(stretch.batch_size, self.num_samples - first_sample)
-        cdef int64_t sample, source, draw, pass_index, window
-        cdef Py_ssize_t i, file
+        cdef int64_t sample, source, draw, pass_index
+        cdef Py_ssize_t i
         cdef Feistel deal, shuffle
         cdef SourceEntry entry
         set_up_feistel(&deal, num_samples, extend_key(self.rows_key, first_sample))
         for i in range(num_rows):
             if not 0 <= out[0][i] < num_samples:
-                out[0][i] = out[1][i] = out[2][i] = out[3][i] = -1
+                out[0][i] = out[1][i] = out[2][i] = -1
                 continue
             sample = first_sample + permuted(&deal, out[0][i])
             source = source_of(stretch.nodes, stretch.root, self.num_sources, sample, &draw)
@@ -176,15 +146,11 @@ cdef class Order:
                 return False
             entry = self.sources[source]
             draw += stretch.carried[source]
-            if entry.num_windows <= 0 or draw < 0:
+            if entry.num_rows <= 0 or draw < 0:
                 return False
-            pass_index = draw // entry.num_windows
-            set_up_feistel(&shuffle, entry.num_windows, extend_key(entry.key, pass_index))
-            window = entry.first_window + permuted(&shuffle, draw % entry.num_windows)
-            file = file_of(self.files, self.num_files, window)
-            window -= self.files[file].first_window
+            pass_index = draw // entry.num_rows
+            set_up_feistel(&shuffle, entry.num_rows, extend_key(entry.key, pass_index))
             out[0][i] = source
-            out[1][i] = file
-            out[2][i] = self.files[file].first_token + window * self.seq_len
-            out[3][i] = pass_index
+            out[1][i] = pass_index
+            out[2][i] = permuted(&shuffle, draw % entry.num_rows)
         return True

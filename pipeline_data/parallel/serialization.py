@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .exchange import Bytes
+from ..tokens.compact import Bytes
 
 _ALIGNMENT = 64
 
 
 class Field(NamedTuple):
-    """A copy of one value of a micro-batch, which the iterable may now overwrite."""
+    """A copy of one value of a micro-batch, so that the iterable may reuse its buffers."""
 
     description: Any  # JSON, in which a tensor is its dtype and shape
     tensor_bytes: list[Bytes]
@@ -32,16 +32,16 @@ def freeze(micro_batch: Any) -> dict[str, Field]:
     return fields
 
 
-def pack(micro_batches: Sequence[Mapping[str, Field]]) -> Bytes:
+def to_bytes(micro_batches: Sequence[Mapping[str, Field]]) -> Bytes:
     descriptions = [{name: f.description for name, f in m.items()} for m in micro_batches]
     manifest = json.dumps(descriptions).encode()
-    pieces = [np.frombuffer(len(manifest).to_bytes(8, "little") + manifest, np.uint8)]
-    pieces += [data for m in micro_batches for field in m.values() for data in field.tensor_bytes]
+    parts = [np.frombuffer(len(manifest).to_bytes(8, "little") + manifest, np.uint8)]
+    parts += [data for m in micro_batches for field in m.values() for data in field.tensor_bytes]
     padding = np.zeros(_ALIGNMENT, np.uint8)
-    return np.concatenate([p for piece in pieces for p in (piece, padding[: _gap(len(piece))])])
+    return np.concatenate([p for part in parts for p in (part, padding[: _gap(len(part))])])
 
 
-def unpack(data: Bytes, place: Callable[[torch.Tensor], torch.Tensor]) -> list[dict[str, Any]]:
+def from_bytes(data: Bytes, place: Callable[[torch.Tensor], torch.Tensor]) -> list[dict[str, Any]]:
     """The micro-batches in `data`. Each tensor shares its memory, and goes through `place`."""
     end = 8 + int.from_bytes(data[:8].tobytes(), "little")
     descriptions = json.loads(data[8:end].tobytes())

@@ -23,14 +23,17 @@ window_counts = st.lists(st.integers(0, 5) | st.integers(0, 2**40), min_size=1, 
     num_samples=st.integers(1, 20) | st.integers(1, 10**6),
     rows=st.lists(st.integers(0, 22), max_size=8),
 )
-def test_rows_are_located_as_the_oracles_say(sources, first_sample, num_samples, rows):
+def test_rows_are_drawn_and_their_windows_found_as_the_oracles_say(
+    sources, first_sample, num_samples, rows
+):
     weights = {f"s{i}": weight for i, (weight, _, _) in enumerate(sources)}
-    source_table, file_table, files_of, total = [], [], [], 0
+    source_table, first_windows, spans, files_of, total = [], [], [], [], 0
     for name, (_, counts, _) in zip(weights, sources, strict=True):
-        source_table.append((oracles.key_of((SEED, name)), total, sum(counts)))
-        files_of.append(list(enumerate(counts, len(file_table))))
+        source_table.append((oracles.key_of((SEED, name)), sum(counts)))
+        first_windows.append(total)
+        files_of.append(list(enumerate(counts, len(spans))))
         for count in counts:
-            file_table.append((total, 3 * len(file_table)))
+            spans.append((total, len(spans), 3 * len(spans)))
             total += count
 
     def plainly(row):
@@ -50,36 +53,47 @@ def test_rows_are_located_as_the_oracles_say(sources, first_sample, num_samples,
 
     tree, carried = Mixture(weights).tree, int64([carried for _, _, carried in sources])
     # Step 2 is the one that is asked for, and the last. It may be short of samples.
-    order = kernels.Order(
-        np.array(source_table, np.uint64).view(np.int64),
-        int64(file_table),
-        SEQ_LEN,
-        oracles.key_of(SEED),
-        ((0, 0, 1, tree, carried + 1), (2, first_sample, max(23, num_samples), tree, carried)),
-        3,
-        first_sample + num_samples,
+    last = (2, first_sample, max(23, num_samples), tree, carried)
+    schedule = kernels.Schedule(
+        sources=np.array(source_table, np.uint64).view(np.int64),
+        rows_key=oracles.key_of(SEED),
+        stretches=((0, 0, 1, tree, carried + 1), last),
+        num_steps=3,
+        num_samples=first_sample + num_samples,
     )
-    places = order.locate(2, rows)
-    assert np.transpose(places).tolist() == [plainly(row) for row in rows]
+    windows = kernels.WindowTable(
+        first_windows=int64(first_windows), spans=int64(spans), seq_len=SEQ_LEN
+    )
+    source, pass_index, number = np.array(schedule.draws(step=2, rows=rows))
+    is_drawn = source >= 0
+    row, file, offset, length = windows.pieces(sources=source[is_drawn], numbers=number[is_drawn])
+    places = np.array([source, number, number, pass_index])  # -1 throughout where nothing is drawn
+    places[1:3, is_drawn] = file, offset
+    assert places.T.tolist() == [plainly(row) for row in rows]
+    assert (list(row), list(length)) == ([*range(len(file))], [SEQ_LEN + 1] * len(file))
 
 
 @pytest.fixture
-def order():
+def schedule():
     """Five steps of eight rows."""
     stretch = (0, 0, 8, Mixture({"a": 1}).tree, int64([0]))
-    return kernels.Order(int64([(1, 0, 40)]), int64([(0, 0)]), SEQ_LEN, 1, (stretch,), 5, 40)
+    return kernels.Schedule(
+        sources=int64([(1, 40)]), rows_key=1, stretches=(stretch,), num_steps=5, num_samples=40
+    )
 
 
 @pytest.mark.parametrize("rows", [slice(2, 8), range(3), range(5, 2), slice(8, 8, 1)])
-def test_a_run_of_rows_is_the_list_of_them(order, rows):
+def test_a_run_of_rows_is_the_list_of_them(schedule, rows):
     listed = list(range(8)[rows.start : rows.stop])
-    assert order.locate(4, rows) == order.locate(4, listed)
-    assert order.locate(4, rows)[2].tolist() == [order.locate(4, None)[2][row] for row in listed]
+    assert schedule.draws(4, rows) == schedule.draws(4, listed)
+    assert schedule.draws(4, rows)[2].tolist() == [
+        schedule.draws(4, None)[2][row] for row in listed
+    ]
 
 
-def test_what_is_unusual_or_out_of_range_is_left_to_the_caller(order):
+def test_what_is_unusual_or_out_of_range_is_left_to_the_caller(schedule):
     for step in (-1, 5, 2**64, True, 1.0, np.int64(1), None):
-        assert order.locate(step, None) is None
+        assert schedule.draws(step, None) is None
     runs = [
         slice(0, 9),
         slice(-1, 3),
@@ -89,4 +103,4 @@ def test_what_is_unusual_or_out_of_range_is_left_to_the_caller(order):
         range(2**70),
     ]
     for rows in (*runs, [8], [-1], [True], [1.0], [2**64], (1,), int64([1]), 1):
-        assert order.locate(0, rows) is None
+        assert schedule.draws(0, rows) is None

@@ -4,6 +4,7 @@ import json
 import lzma
 import os
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -249,6 +250,13 @@ def test_tokens_that_spell_a_magic_number_or_letters_are_tokens(tmp_path, start,
     tokens = np.random.default_rng(seed).integers(*ids, 3000).astype("<u2")
     (tmp_path / "a").write_bytes(start + tokens.tobytes())
     assert TokenFile(tmp_path / "a", "uint16").num_tokens == 3000 + len(start) // 2
+
+
+def test_without_its_library_a_file_that_starts_like_zstd_is_not_guessed_at(tmp_path, monkeypatch):
+    (tmp_path / "a").write_bytes(zstandard.compress(b"ab") * 2)
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    with pytest.raises(TokenFileError, match="starts like .* zstd.*pip install zstandard"):
+        TokenFile(tmp_path / "a", "uint16")
 
 
 def test_one_byte_tokens_may_be_text(tmp_path):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pipeline_data import TokenFile, TokenFileError
-from pipeline_data.files import writer as writer_module
-from pipeline_data.files.writer import MegatronWriter, smallest_dtype, write_text
+from pipeline_data.storage.atomic import write_text
+from pipeline_data.tokens.writer import MegatronWriter, smallest_dtype
 
 
 def write(prefix, *batches, dtype="<u2"):
@@ -24,9 +24,7 @@ def test_the_dtype_is_the_smallest_that_megatron_reads(vocab_size, name):
 
 
 @pytest.mark.parametrize(("dtype", "code"), [("<u1", 1), ("<u2", 8), ("<i4", 4)])
-@pytest.mark.parametrize("block", [2, 3, 1000])
-def test_the_index_is_megatrons_byte_for_byte(tmp_path, monkeypatch, dtype, code, block):
-    monkeypatch.setattr(writer_module, "_INDEX_BLOCK", block)
+def test_the_index_is_megatrons_byte_for_byte(tmp_path, dtype, code):
     write(tmp_path / "a.b", ([1, 2, 3], [2]), ([4], []), ([5, 6], [1, 2]), dtype=dtype)
     width = np.dtype(dtype).itemsize
     assert (tmp_path / "a.b.idx").read_bytes() == b"MMIDIDX\0\0" + struct.pack(
@@ -34,6 +32,15 @@ def test_the_index_is_megatrons_byte_for_byte(tmp_path, monkeypatch, dtype, code
     )
     assert TokenFile(tmp_path / "a.b").read(0, 6).tolist() == [1, 2, 3, 4, 5, 6]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.b.bin", "a.b.idx"]
+
+
+@pytest.mark.parametrize("count", [2**17 - 1, 2**17, 200_001])
+def test_an_index_too_long_to_finish_in_one_block_is_right_throughout(tmp_path, count):
+    lengths = np.random.default_rng(0).integers(1, 4, count)
+    write(tmp_path / "a", (np.ones(lengths.sum()), lengths.cumsum()))
+    offsets = 2 * (lengths.cumsum() - lengths)
+    arrays = [lengths.astype("<i4"), offsets.astype("<i8"), np.arange(count + 1, dtype="<i8")]
+    assert (tmp_path / "a.idx").read_bytes()[34:] == b"".join(map(bytes, arrays))
 
 
 def test_nothing_shows_before_publishing_and_nothing_stays_without_it(tmp_path):
@@ -56,9 +63,10 @@ def test_the_same_content_is_accepted_and_other_content_is_not_overwritten(tmp_p
     assert len(list(tmp_path.iterdir())) == 3
 
 
-def test_what_the_index_cannot_describe_is_refused(tmp_path, monkeypatch):
+def test_what_the_index_cannot_describe_is_refused(tmp_path):
     with pytest.raises(ValueError, match="has not ended"):
         write(tmp_path / "a", ([1, 2, 3], [2]))
-    monkeypatch.setattr(writer_module, "_MAX_DOCUMENT_TOKENS", 3)
-    with pytest.raises(TokenFileError, match="a document of 4 tokens"):
-        write(tmp_path / "a", ([1, 2], []), ([3, 4], [2]))
+    too_long = pytest.raises(TokenFileError, match="a document of 2,147,483,648 tokens")
+    with too_long, MegatronWriter(tmp_path / "a", np.dtype("<u1")) as writer:
+        writer.add(np.ones(2, "<u1"), np.array([], np.int64))
+        writer.add(np.broadcast_to(np.uint8(1), 2**31 - 2), np.array([2**31 - 2]))

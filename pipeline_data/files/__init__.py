@@ -1,1 +1,0 @@
-"""Token files: finding them, telling their formats, reading and writing them."""

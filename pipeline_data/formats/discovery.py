@@ -1,0 +1,134 @@
+"""From a file, a Megatron prefix, a folder or a glob to the token files that it names."""
+
+import glob
+import re
+from collections.abc import Callable, Collection, Iterator
+from posixpath import basename
+
+from ..errors import TokenFileError
+from ..storage.paths import sort_key, store_of
+from ..storage.search import Search
+from ..storage.store import Kind, Store
+
+_PASSED_OVER_ENDINGS = (
+    *(".idx", ".index", ".metadata", ".loss"),
+    *(".json", ".md", ".txt", ".toml", ".yaml", ".yml", ".csv.gz"),
+    *("_idx.npy", "_index.npy"),
+)
+_PASSED_OVER_NAMES = {"meta.pkl", "_success", "readme", "license", "thumbs.db", "desktop.ini"}
+_HELD_OUT_WORDS = {"val", "valid", "validation", "test"}
+
+
+def data_path(path: str) -> str:
+    """The file that holds the tokens, when `path` may be a Megatron prefix or index."""
+    kind_of = store_of(path).kind
+    kind = kind_of(path)
+    if kind is not Kind.FILE and kind_of(path + ".idx"):
+        path, kind = path + ".idx", Kind.FILE
+    elif not kind and kind_of(path + ".bin"):
+        return path + ".bin"
+    if not path.endswith(".idx"):
+        return path
+    data = path.removesuffix(".idx") + ".bin"
+    if kind and not kind_of(data):
+        raise TokenFileError(f"{path} is an index whose tokens are missing. Copy {data} too.")
+    return data
+
+
+def _raise(error: TokenFileError) -> None:
+    raise error
+
+
+def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _raise) -> list[str]:
+    """The token files that an absolute `pattern` names, in order.
+
+    A fault after which the search can go on is passed to `report`, which by default raises it.
+    """
+    store = store_of(pattern)
+    search = Search(store)
+    if store.kind(pattern) is Kind.FOLDER:
+        candidates = search.files(pattern)
+        if store.kind(pattern + ".idx"):
+            # By default Megatron keeps its cache in a folder that is named like the prefix.
+            if not any(map(_may_hold_tokens, candidates)):
+                return [data_path(pattern)]
+            raise TokenFileError(
+                f"{pattern} is both a folder and a Megatron prefix. "
+                f"Name the one that you mean: {pattern}/* or {pattern}.bin"
+            )
+    elif store.kind(named := data_path(pattern)) or not glob.has_magic(pattern):
+        return [named]
+    else:
+        candidates = search.files(pattern) | _matching_prefixes(store, search, pattern)
+    for error in _lone_indexes(store, candidates):
+        report(error)
+    paths = sorted(filter(_may_hold_tokens, candidates), key=sort_key)
+    if not paths:
+        passed = (
+            f" (only side files and companions, such as {min(candidates)})" if candidates else ""
+        )
+        raise TokenFileError(
+            f"{pattern} matches no token file{passed}. Check the path, and that it is mounted."
+        )
+    root = search.root(pattern)
+    for error in _mixed_splits(pattern, [path.removeprefix(root) for path in paths]):
+        report(error)
+    return paths
+
+
+def _matching_prefixes(store: Store, search: Search, pattern: str) -> dict[str, Kind]:
+    """A glob such as `web-?_text` names the `.bin` of each prefix that it matches.
+
+    If it also matches other things, only a `.bin` with its `.idx` counts as a prefix.
+    """
+    if pattern.endswith(("*", "*.bin")):  # such a glob has matched them already
+        return {}
+    matches_others = bool(search.matches(pattern))
+    return {
+        path: kind
+        for path, kind in search.files(pattern + ".bin").items()
+        if not matches_others or store.kind(path.removesuffix(".bin") + ".idx")
+    }
+
+
+def _may_hold_tokens(path: str) -> bool:
+    name = basename(path).lower()
+    return not (
+        name.startswith(".") or name.endswith(_PASSED_OVER_ENDINGS) or name in _PASSED_OVER_NAMES
+    )
+
+
+def _lone_indexes(store: Store, candidates: Collection[str]) -> Iterator[TokenFileError]:
+    """An index without its token file shows that a copy of the corpus is incomplete."""
+    for path in sorted(candidates):
+        for index_ending, data_ending in ((".idx", ".bin"), (".ds.index", ".ds")):
+            stem = path.removesuffix(index_ending)
+            if stem == path or stem in candidates or stem + data_ending in candidates:
+                continue
+            if not store.kind(stem + data_ending):
+                yield TokenFileError(
+                    f"{path} is an index whose tokens are missing. "
+                    f"Copy {stem + data_ending} too, or remove the index."
+                )
+
+
+def _mixed_splits(pattern: str, names: list[str]) -> Iterator[TokenFileError]:
+    words_of = {name: re.findall(r"[a-z]+", _words_apart(name).lower()) for name in names}
+    # A word that all names have, as in train_test_split/, does not mark a file as held out.
+    shared = {word: min(w.count(word) for w in words_of.values()) for word in _HELD_OUT_WORDS}
+    is_held_out = {
+        name: any(words.count(word) > count for word, count in shared.items())
+        for name, words in words_of.items()
+    }
+    held_out = [name for name in names if is_held_out[name]]
+    training = [n for n in names if not is_held_out[n] and {"train", "training"} & {*words_of[n]}]
+    if held_out and training:
+        yield TokenFileError(
+            f"{pattern} holds training data ({training[0].lstrip('/')}) beside held-out data "
+            f"({held_out[0].lstrip('/')}). Narrow it to one of them, with a glob such as "
+            "*train*. To read both, name each in a list."
+        )
+
+
+def _words_apart(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)

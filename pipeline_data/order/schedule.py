@@ -1,0 +1,111 @@
+"""The first station of a step: from its rows to their draws. It uses integers only."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _checks
+from .._native import kernels
+from .permutation import hash_key, integer_array
+from .timeline import Timeline
+
+Rows = slice | range | Sequence[int] | NDArray[Any] | None
+
+# int64. The kernels return the standard library's arrays, which are quicker to make than NumPy's.
+Numbers: TypeAlias = "NDArray[np.int64] | array[int]"
+
+
+class Ending(NamedTuple):
+    """Where a schedule ends."""
+
+    num_steps: int | None  # None: it is endless
+    reason: str  # completes "the stream has N steps, because ..."
+    num_samples: int = _checks.INT64_MAX  # rows of the last step beyond these are padding
+
+
+class Schedule:
+    """Says which row of which source each row of a step draws. docs/order.md specifies it.
+
+    `num_rows` has the rows in one pass over each source, by name. What those rows hold is the
+    business of a row space.
+    """
+
+    def __init__(
+        self, timeline: Timeline, num_rows: Mapping[str, int], seed: int, ending: Ending
+    ) -> None:
+        self.timeline, self.num_rows, self.ending = timeline, num_rows, ending
+        # Even an endless schedule has a last step, since samples are numbered in 63 bits.
+        self.end_step = timeline.max_steps if ending.num_steps is None else ending.num_steps
+        self._seed = seed
+        sources = [(hash_key((seed, name)), count) for name, count in num_rows.items()]
+        self._kernel = kernels.Schedule(
+            sources=np.array(sources, np.uint64).view(np.int64),
+            rows_key=hash_key((seed, "rows")),
+            stretches=tuple(
+                (s.start_step, s.first_sample, s.batch_size, s.mixture.tree, s.carried)
+                for s in timeline.stretches
+            ),
+            num_steps=self.end_step,
+            num_samples=ending.num_samples,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schedule, (self.timeline, self.num_rows, self._seed, self.ending)
+
+    def draws(self, step: int, rows: Rows) -> tuple[Numbers, Numbers, Numbers]:
+        """For each of `rows`: its source, its pass, and its number among the source's rows.
+
+        All three are -1 for a row of padding.
+        """
+        draws = self._kernel.draws(step, rows)
+        if draws is None:  # the arguments are out of range, or not in their plainest form
+            step = self.checked_step(step)
+            draws = self._kernel.draws(step, _row_numbers(rows, self.batch_size(step), step))
+            assert draws is not None
+        return draws
+
+    def batch_size(self, step: int) -> int:
+        return self.timeline.stretch_at(self.checked_step(step)).batch_size
+
+    def samples_before(self, step: int) -> dict[str, int]:
+        step = self.checked_step(step, may_be_end=True)
+        stretch = self.timeline.stretch_at(step)
+        if stretch.first_sample_of(step) > self.ending.num_samples:
+            return dict(self.num_rows)
+        return dict(zip(self.num_rows, stretch.draws_before(step).tolist(), strict=True))
+
+    def checked_step(self, step: int, *, may_be_end: bool = False) -> int:
+        if type(step) is not int:
+            step = _checks.integer("step", step, None)
+        if step < 0:
+            raise IndexError(f"Steps count from 0, so there is no step {step}.")
+        if step >= self.end_step + may_be_end:
+            raise IndexError(f"There is no step {step:,}: {self.end_in_words()}")
+        return step
+
+    def end_in_words(self) -> str:
+        return f"the stream has {self.end_step:,} steps, because {self.ending.reason}."
+
+
+def _row_numbers(rows: Rows, size: int, step: int) -> list[int]:
+    """Unlike in Python, a slice beyond the end is an error: a short batch must not be silent."""
+    if rows is None:
+        return list(range(size))
+    if isinstance(rows, slice):
+        if all(end is None or -size <= end <= size for end in (rows.start, rows.stop)):
+            return list(range(size)[rows])
+    elif isinstance(rows, range):
+        if not rows or (0 <= rows[0] < size and 0 <= rows[-1] < size):
+            return list(rows)
+    else:
+        numbers = integer_array("rows", rows)
+        if numbers.ndim != 1:
+            raise TypeError(f"rows must be a slice, a range or a flat sequence, not {rows!r}.")
+        outside = numbers[numbers.view(np.uint64) >= size]
+        if not len(outside):
+            return list(numbers.tolist())
+        rows = outside.tolist()[0]
+    raise IndexError(f"Step {step:,} has the rows 0 to {size - 1}, so {rows} is out of range.")
