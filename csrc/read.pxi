@@ -261,7 +261,7 @@ cdef class FileTable:
             forget(&self.files[i])
         free(self.files)
 
-    def read(
+    cpdef tuple read(
         self,
         plan,
         Assembly assembly=None,
@@ -355,7 +355,7 @@ cdef const char** pointers_to_fetched(const Job* job, tuple fetched) except NULL
     return pointers
 
 
-cdef failure_of(const Share* share):
+cdef tuple failure_of(const Share* share):
     cdef const Job* job = share.job
     if share.outcome == OK:
         return None

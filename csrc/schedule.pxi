@@ -1,6 +1,9 @@
 # From the rows of a step to their draws: a source, a pass over it, and a row of that source.
 # docs/order.md specifies it.
 
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+
+
 cdef struct SourceEntry:
     uint64_t key
     int64_t num_rows
@@ -15,7 +18,8 @@ cdef struct Stretch:  # steps with one batch size and one mixture
 
 
 cdef inline bint is_int_up_to(number, int64_t most) except -1:
-    return type(number) is int and 0 <= number <= most
+    cdef int overflow  # for which the conversion gives -1
+    return type(number) is int and 0 <= PyLong_AsLongLongAndOverflow(number, &overflow) <= most
 
 
 cdef array plain_rows(rows, int64_t batch_size):
@@ -29,11 +33,12 @@ cdef array plain_rows(rows, int64_t batch_size):
     if rows is not None:
         if type(rows) is not slice and type(rows) is not range:
             return None
-        if not (rows.step is None or type(rows.step) is int and rows.step == 1):
+        first, end, stride = rows.start, rows.stop, rows.step
+        if not (stride is None or type(stride) is int and stride == 1):
             return None
-        if not (is_int_up_to(rows.start, batch_size) and is_int_up_to(rows.stop, batch_size)):
+        if not (is_int_up_to(first, batch_size) and is_int_up_to(end, batch_size)):
             return None
-        start, stop = rows.start, rows.stop
+        start, stop = first, end
     cdef array numbers = new_numbers(max(0, stop - start))
     for i in range(start, stop):
         numbers_of(numbers)[i - start] = i
@@ -89,7 +94,7 @@ cdef class Schedule:
     def __dealloc__(self):
         free(self.stretches)
 
-    def draws(self, step, rows):
+    cpdef tuple draws(self, step, rows):
         """For each row: its source, its pass, and its number among the source's rows.
 
         A row after the last sample gets -1 in all three. This is the quick path: `step` must be

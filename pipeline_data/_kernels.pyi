@@ -84,3 +84,10 @@ class FileTable:
         fetched: list[bytes | None] | None = None,
         cached_first: bool = True,
     ) -> tuple[int, str, int] | None: ...
+
+@final
+class Shortcut:
+    def __new__(
+        cls, schedule: Schedule, windows: WindowTable, files: FileTable, rule: Sequence[int]
+    ) -> Self: ...
+    def fill(self, step: object, rows: object, batch: object) -> bool: ...

@@ -41,7 +41,7 @@ class Schedule:
         self.end_step = timeline.max_steps if ending.num_steps is None else ending.num_steps
         self._seed = seed
         sources = [(hash_key((seed, name)), count) for name, count in num_rows.items()]
-        self._kernel = kernels.Schedule(
+        self.kernel = kernels.Schedule(
             sources=np.array(sources, np.uint64).view(np.int64),
             rows_key=hash_key((seed, "rows")),
             stretches=tuple(
@@ -60,10 +60,10 @@ class Schedule:
 
         All three are -1 for a row of padding.
         """
-        draws = self._kernel.draws(step, rows)
+        draws = self.kernel.draws(step, rows)
         if draws is None:  # the arguments are out of range, or not in their plainest form
             step = self.checked_step(step)
-            draws = self._kernel.draws(step, _row_numbers(rows, self.batch_size(step), step))
+            draws = self.kernel.draws(step, _row_numbers(rows, self.batch_size(step), step))
             assert draws is not None
         return draws
 

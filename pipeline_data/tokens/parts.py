@@ -2,8 +2,11 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+from .._native import kernels
 from ..errors import RecipeError
 from ..formats.token_file import TokenFile
 from ..order.schedule import Rows, Schedule
@@ -17,7 +20,8 @@ from .row_spaces import Combined, Padding, RowSpace, Windows
 from .schedules import training_schedule, validation_schedule
 
 
-class StreamParts(NamedTuple):
+@dataclass(frozen=True)
+class StreamParts:
     """What a `TokenStream` is a front for. The loader and the commands use these directly."""
 
     spans: list[list[Span]]  # of each source
@@ -29,6 +33,17 @@ class StreamParts(NamedTuple):
 
     def plan(self, step: int, rows: Rows) -> Plan:
         return self.row_space.plan(*self.schedule.draws(step, rows))
+
+    @cached_property
+    def shortcut(self) -> "kernels.Shortcut | None":
+        """`plan` and `read_and_assemble` in one call, if all rows are windows of local files."""
+        space, reader = self.row_space, self.reader
+        if not (isinstance(space, Windows) and reader.is_local):
+            return None
+        return kernels.Shortcut(self.schedule.kernel, space.kernel, reader.kernel, reader.rule)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if name != "shortcut"}
 
 
 def open_parts(recipe: Recipe, split: str) -> StreamParts:

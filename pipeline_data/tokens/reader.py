@@ -49,17 +49,21 @@ class RowReader:
         self.row_bytes = (rule.seq_len + 1) * self.width
         limits = {dtype: min(np.iinfo(dtype).max + 1, vocab_size or ID_LIMIT) for dtype in dtypes}
         entries = tuple(_entry(file, limits[file.dtype]) for file in files)
-        self._table = kernels.FileTable(entries, rule.seq_len, self.width)
+        self.kernel = kernels.FileTable(entries, rule.seq_len, self.width)
         self._item_bytes = np.array([entry.item_bytes for entry in entries])
         self._remote = {i for i, file in enumerate(files) if store_of(os.fspath(file)) is not LOCAL}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowReader, (self._files, self.rule, self._vocab_size)
 
+    @property
+    def is_local(self) -> bool:
+        return not self._remote
+
     def read(self, plan: Plan, num_threads: int = 1) -> CompactRows:
         tokens = np.empty((len(plan.source), self.row_bytes), np.uint8)
         fetched = self._fetch(plan) if self._remote else None
-        if failure := self._table.read(plan, None, tokens, num_threads, fetched):
+        if failure := self.kernel.read(plan, None, tokens, num_threads, fetched):
             raise self._error(plan, *failure)
         return CompactRows(tokens, plan.marks)
 
@@ -69,7 +73,7 @@ class RowReader:
         """`read` and `assemble` in one pass, while each row is still in the processor's cache."""
         outputs = self.rule.outputs(batch, len(plan.source), marks)
         fetched = self._fetch(plan) if self._remote else None
-        if failure := self._table.read(plan, outputs, None, num_threads, fetched):
+        if failure := self.kernel.read(plan, outputs, None, num_threads, fetched):
             raise self._error(plan, *failure)
 
     def stored_bytes(self, plan: Plan) -> int:

@@ -43,13 +43,13 @@ class Windows:
                 window += span.num_windows(seq_len)
         # A stream without any span is refused, but only once its rows have been counted.
         rows = np.array(table or [(0, 0, 0)], np.int64)
-        self._table = kernels.WindowTable(first_windows, rows, seq_len)
+        self.kernel = kernels.WindowTable(first_windows, rows, seq_len)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Windows, (self._spans, self._seq_len)
 
     def plan(self, source: Numbers, pass_index: Numbers, number: Numbers) -> Plan:
-        return Plan(source, pass_index, *self._table.pieces(source, number))
+        return Plan(source, pass_index, *self.kernel.pieces(source, number))
 
 
 class Padding:

@@ -102,14 +102,18 @@ class TokenStream:
         `rows` is a slice, a range or a sequence, and by default the whole batch. `fields` defaults
         to all four, or to those that `out` has.
         """
-        plan = self.parts.plan(step, rows)
+        parts = self.parts
+        if out is not None:
+            if not isinstance(out, Batch):
+                raise TypeError(f"out must be an earlier Batch, not {type(out).__name__}.")
+            if fields is not None and checked_fields(fields) != out.fields:
+                raise ValueError(f"out has the fields {out.fields}, but fields is {fields}.")
+            if parts.shortcut and parts.shortcut.fill(step, rows, out):
+                return out
+        plan = parts.plan(step, rows)
         if out is None:
             out = empty_batch(len(plan.source), self.recipe.seq_len, checked_fields(fields))
-        elif not isinstance(out, Batch):
-            raise TypeError(f"out must be an earlier Batch, not {type(out).__name__}.")
-        elif fields is not None and checked_fields(fields) != out.fields:
-            raise ValueError(f"out has the fields {out.fields}, but fields is {fields}.")
-        self.parts.reader.read_and_assemble(plan, out)
+        parts.reader.read_and_assemble(plan, out)
         return out
 
     def state_at(self, step: int) -> dict[str, Any]:

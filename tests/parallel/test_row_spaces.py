@@ -1,5 +1,7 @@
 """A new kind of row is one class: reading, exchange and assembly need not know of it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -39,7 +41,7 @@ def stream(tmp_path):
     sources = counting_source(tmp_path, "a", [100], 1), counting_source(tmp_path, "b", [100], 1000)
     stream = stream_of(*sources, seq_len=SEQ_LEN, global_batch_size=16, eot_token_id=1001)
     spaces = [Windows({0: stream.parts.spans[0]}, SEQ_LEN), TwoPieces(1, stream.num_windows["b"])]
-    stream.parts = stream.parts._replace(row_space=Combined(spaces, SEQ_LEN))
+    stream.parts = replace(stream.parts, row_space=Combined(spaces, SEQ_LEN))
     return stream
 
 

@@ -167,3 +167,15 @@ def test_a_file_replaced_and_then_opened_again_is_an_error(tmp_path, replacement
     assert first_tokens(stream, [1]) == expected  # from the file that is still open
     with pytest.raises(TokenFileError, match=f"{path} .*{message}"):
         pickle.loads(pickle.dumps(stream)).batch(1)
+
+
+def test_reading_into_out_gives_the_same_batches_and_the_same_errors(tmp_path):
+    source = counting_source(tmp_path, "a", [4 * 16 + 1])
+    stream = stream_of(source, eot_token_id=9, ignore_boundary_targets=True)
+    out = stream.batch(0, [0, 1])
+    for step, rows in [(1, slice(2, 4)), (7, [5, 0]), (np.int64(3), np.array([1, 7]))]:
+        fresh = stream.batch(step, rows)
+        assert stream.batch(step, rows, out=out) is out
+        assert all(np.array_equal(getattr(out, name), getattr(fresh, name)) for name in out.fields)
+    with pytest.raises(TokenFileError, match="vocab_size is 2"):
+        stream_of(source, vocab_size=2).batch(0, [0, 1], out=out)
