@@ -1,6 +1,8 @@
 """Moves host data to a device. Only code that makes tensors imports this, and with it torch."""
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +35,46 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        current_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._gpu = device.index if device.type == "cuda" else current_gpu
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._lock = threading.RLock()  # held by whoever may use the device
+        self._num_pauses = 0
+
+    def enter_thread(self) -> None:
+        """A new thread starts on GPU 0, where it would make a context."""
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the trainer's thread. It first waits for work that has begun."""
+        with self._lock:
+            self._num_pauses += 1
+            try:
+                yield
+            finally:
+                self._num_pauses -= 1
+
+    def unpaused(self) -> contextlib.AbstractContextManager[Any]:
+        """The loading thread works on the device only within this."""
+        return self._lock
+
+    def pause_lifted(self, *, only_if: bool = True) -> contextlib.AbstractContextManager[Any]:
+        """For the trainer's thread, while it waits for the loading thread."""
+        return self._lifted() if self._num_pauses and only_if else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _lifted(self) -> Iterator[None]:
+        count, self._num_pauses = self._num_pauses, 0
+        for _ in range(count):
+            self._lock.release()
+        try:
+            yield
+        finally:
+            for _ in range(count):
+                self._lock.acquire()
+            self._num_pauses = count
 
     def move(self, data: NDArray[Any] | torch.Tensor) -> torch.Tensor:
         """The result is complete after `wait`."""

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
@@ -52,12 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
     recipe = _recipe(arguments)
     sources = recipe.sources if recipe else _sources_of_files(arguments)
     problems: list[Problem] = []
-    files = [(source.name, file) for source in sources for file in _open(source, problems)]
-    if recipe and not problems:
-        with _noting(problems, "recipe"):
-            TokenStream(recipe)
-            if any(source.validation_tokens or source.validation_paths for source in sources):
-                TokenStream(recipe, split="validation")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        files = [(source.name, file) for source in sources for file in _open(source, problems)]
+        if recipe and not problems:
+            with _noting(problems, "recipe"):
+                TokenStream(recipe)
+                if any(source.has_validation for source in sources):
+                    TokenStream(recipe, split="validation")
     manifests = _manifests([file for _, file in files], problems)
     jobs = [
         _Job(name, file, _expectations(arguments, recipe, manifests.get(file.path)), arguments.full)
@@ -68,6 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         "ok": not problems,
         "files": [job.describe() for job in jobs],
         "problems": [problem._asdict() for problem in dict.fromkeys(problems)],
+        "warnings": list(dict.fromkeys(str(warning.message) for warning in caught)),
     }
     print_report(report, arguments.json, _lines)
     return int(bool(problems))
@@ -194,6 +197,9 @@ def _lines(report: Report) -> Iterator[str]:
         yield ""
     for problem in problems:
         yield f"{problem['kind']}: {problem['message']}"
+        yield ""
+    for warning in report["warnings"]:
+        yield f"warning: {warning}"
         yield ""
     for key, what in (("vocab_size", "the range of ids"), ("delimiter", "the delimiter")):
         if unknown := sum(file[key] is None for file in files):

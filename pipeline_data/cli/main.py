@@ -119,11 +119,13 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Example: %(prog)s recipe.toml --steps 1e5 --dp 8 --pp 4 --micro-batch-size 2"
     add = parser.add_argument
     add("recipe", metavar="RECIPE", help="a TOML file")
-    add(
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--tokens", type=_positive, metavar="N", help="the length of the run in tokens")
+    length(
         "--steps",
         type=_positive,
         metavar="N",
-        help="the length of the run (default: to the stream's end or, if it has none, until as "
+        help="or in steps (default: to the stream's end or, if it has none, until as "
         "many tokens are drawn as the sources have)",
     )
     add("--plot", metavar="FILE", help="draw the mix and the passes into a .png, .svg or .pdf")

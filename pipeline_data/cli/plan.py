@@ -1,4 +1,4 @@
-"""`plan`: what a run will read. All of it is arithmetic on the timeline; no step is visited."""
+"""`plan`: what a run will read. It computes that from the timeline, without visiting the steps."""
 
 import argparse
 import bisect
@@ -7,25 +7,29 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._checks import INT64_MAX
-from ..errors import RecipeError
-from ..formats.discovery import find_token_files
 from ..order.timeline import Stretch
-from ..ownership import micro_batches_per_step, mpipe_owned_micros
 from ..tokens.recipe import Recipe
+from ..tokens.schedules import ramp_of
 from ..tokens.stream import TokenStream
 from .console import Report, counted, note, print_report, table
+from .plan_layout import layout_lines, layout_report
 from .plot import plot
 
 
 def run(arguments: argparse.Namespace) -> int:
     stream = TokenStream(Recipe.from_toml(arguments.recipe))
+    schedule, ramp = stream.parts.schedule, _ramp(stream)
     asked = arguments.steps or stream.num_steps or _steps_of_one_pass(stream)
-    schedule = stream.parts.schedule
+    if arguments.tokens:
+        asked = schedule.timeline.step_at(-(-arguments.tokens // stream.recipe.seq_len))
     steps = min(asked, schedule.end_step)
     problems = []
     if steps < asked:
         problems.append(f"The run cannot have {asked:,} steps: {schedule.end_in_words()}")
-    stretches = schedule.timeline.stretches
+    # A ramp makes a stretch for each size. Only those that start a phase of the recipe are shown.
+    starts = {0, *(phase.start_step for phase in stream.recipe.phases)}
+    starts |= {ramp["end_step"]} if ramp else set()
+    stretches = [s for s in schedule.timeline.stretches if s.start_step in starts]
     stops = [*(stretch.start_step for stretch in stretches[1:]), steps]
     phases = [
         _phase(stream, stretch, min(stop, steps))
@@ -40,18 +44,27 @@ def run(arguments: argparse.Namespace) -> int:
         "sources": [_source(stream, index, phases) for index in range(len(stream.num_windows))],
         "phases": phases,
         "later_phases": [stretch.start_step for stretch in stretches[len(phases) :]],
+        "ramp": ramp,
         "layout": None,
         "problems": problems,
     }
     given = (arguments.dp, arguments.pp, arguments.micro_batch_size)
     if any(given):
-        report["layout"] = _layout(stream, *(size or 1 for size in given), problems=problems)
+        report["layout"] = layout_report(
+            stream, *(size or 1 for size in given), steps=steps, problems=problems
+        )
     if arguments.plot and phases:
         plot(report, arguments.plot)
     print_report(report, arguments.json, _lines)
     for problem in problems:
         note(f"error: {problem}")
     return int(bool(problems))
+
+
+def _ramp(stream: TokenStream) -> Report | None:
+    ramp = ramp_of(stream.recipe)
+    changes = dict(ramp.changes())
+    return {**ramp._asdict(), "end_step": max(changes)} if changes else None
 
 
 def _steps_of_one_pass(stream: TokenStream) -> int:
@@ -68,12 +81,17 @@ def _steps_of_one_pass(stream: TokenStream) -> int:
 
 def _phase(stream: TokenStream, stretch: Stretch, end_step: int) -> Report:
     seq_len, weights = stream.recipe.seq_len, stretch.mixture.weights
-    before, after = (stretch.draws_before(step).tolist() for step in (stretch.start_step, end_step))
+    last = stream.parts.schedule.timeline.stretch_at(end_step - 1)  # another one, on a ramp
+    before, after = (
+        stretch.draws_before(stretch.start_step).tolist(),
+        last.draws_before(end_step).tolist(),
+    )
     total_weight = sum(weights.values())
     return {
         "start_step": stretch.start_step,
         "end_step": end_step,
         "global_batch_size": stretch.batch_size,
+        "last_global_batch_size": last.batch_size,
         "skip_steps": stretch.skip_steps,
         "tokens_drawn": (sum(after) - sum(before)) * seq_len,
         "sources": [
@@ -92,9 +110,7 @@ def _phase(stream: TokenStream, stretch: Stretch, end_step: int) -> Report:
 def _source(stream: TokenStream, index: int, phases: list[Report]) -> Report:
     source, spans = stream.recipe.sources[index], stream.parts.spans[index]
     seq_len, num_windows = stream.recipe.seq_len, stream.num_windows[source.name]
-    num_files = len(spans)
-    if source.validation_tokens:  # the stream lacks the files that are held out whole
-        num_files = sum(len(find_token_files(pattern)) for pattern in source.paths)
+    num_files, num_tokens = stream.parts.source_sizes[index]
     training_tokens = sum(span.num_tokens for span in spans)
     in_windows = num_windows * seq_len + sum(span.num_windows(seq_len) > 0 for span in spans)
     max_draws = np.full(len(stream.num_windows), INT64_MAX)
@@ -104,48 +120,13 @@ def _source(stream: TokenStream, index: int, phases: list[Report]) -> Report:
     return {
         "name": source.name,
         "files": num_files,
-        "tokens": training_tokens + source.validation_tokens,
-        "validation_tokens": source.validation_tokens,
+        "tokens": num_tokens,
+        "validation_tokens": num_tokens - training_tokens,
         "tail_tokens": training_tokens - in_windows,
         "windows": num_windows,
         "tokens_drawn": sum(phase["sources"][index]["tokens_drawn"] for phase in phases),
         "passes": phases[-1]["sources"][index]["passes_after"] if phases else 0.0,
         "first_repeat_step": repeat[0] if repeat and repeat[0] < schedule.end_step else None,
-    }
-
-
-def _layout(
-    stream: TokenStream, dp_size: int, pp_size: int, micro_batch_size: int, *, problems: list[str]
-) -> Report:
-    first_steps: dict[int, int] = {}
-    for stretch in stream.parts.schedule.timeline.stretches:
-        first_steps.setdefault(stretch.batch_size, stretch.start_step)
-    batch_sizes = []
-    for batch_size, step in first_steps.items():
-        entry: Report = {"global_batch_size": batch_size, "start_step": step}
-        try:
-            count = micro_batches_per_step(batch_size, dp_size, micro_batch_size)
-        except RecipeError as error:
-            problems.append(f"From step {step:,} on: {error}")
-            entry |= {"micro_batch_num": None, "reads": None}
-        else:
-            owned = {
-                mode: [sorted(mpipe_owned_micros(pp_size, count, r, mode)) for r in range(pp_size)]
-                for mode in ("full", "min")
-            } | {"replicated": [list(range(count))] * pp_size}
-            micro_bytes = micro_batch_size * stream.parts.reader.row_bytes
-            reads = {
-                mode: [{"micro_batches": own, "bytes": len(own) * micro_bytes} for own in ranks]
-                for mode, ranks in owned.items()
-            }
-            entry |= {"micro_batch_num": count, "reads": reads}
-        batch_sizes.append(entry)
-    return {
-        "dp_size": dp_size,
-        "pp_size": pp_size,
-        "micro_batch_size": micro_batch_size,
-        "divides": all(entry["reads"] for entry in batch_sizes),
-        "batch_sizes": batch_sizes,
     }
 
 
@@ -176,9 +157,11 @@ def _lines(report: Report) -> Iterator[str]:
     for phase in report["phases"]:
         yield ""
         skipped = f", after skipping {counted(phase['skip_steps'], 'step')}"
+        first, last = phase["global_batch_size"], phase["last_global_batch_size"]
+        rows = counted(last, "row") if first == last else f"a ramp from {first:,} to {last:,} rows"
         yield (
             f"Steps {phase['start_step']:,} to {phase['end_step'] - 1:,}, of "
-            f"{counted(phase['global_batch_size'], 'row')}{skipped * bool(phase['skip_steps'])}:"
+            f"{rows}{skipped * bool(phase['skip_steps'])}:"
         )
         yield from table(
             ["source", "weight", "tokens drawn", "passes so far"],
@@ -191,35 +174,9 @@ def _lines(report: Report) -> Iterator[str]:
         yield ""
         yield f"The run ends before {counted(len(later), 'more phase')}, from step {later[0]:,} on."
     if report["layout"]:
-        yield from _layout_lines(report["layout"])
+        yield from layout_lines(report["layout"], report["ramp"])
 
 
 def _repeat(source: Report, steps: int) -> str:
     step = source["first_repeat_step"]
     return "never" if step is None else f"step {step:,}" if step < steps else f"(step {step:,})"
-
-
-def _layout_lines(layout: Report) -> Iterator[str]:
-    for entry in layout["batch_sizes"]:
-        yield ""
-        title = (
-            f"{counted(entry['global_batch_size'], 'row')} on DP {layout['dp_size']} x PP "
-            f"{layout['pp_size']} with micro_batch_size {layout['micro_batch_size']}"
-        )
-        if not entry["reads"]:
-            yield f"{title}: the layout does not divide."
-            continue
-        yield f"{title}: the layout divides. Micro-batches that a rank reads in a step:"
-        yield from table(
-            ["PP rank", *entry["reads"]],
-            (
-                [rank, *(f"{_listing(r['micro_batches'])} ({r['bytes']:,} bytes)" for r in reads)]
-                for rank, reads in enumerate(zip(*entry["reads"].values(), strict=True))
-            ),
-            left=4,
-        )
-
-
-def _listing(numbers: list[int]) -> str:
-    shown = numbers if len(numbers) <= 5 else [*numbers[:3], "...", numbers[-1]]
-    return " ".join(map(str, shown)) or "none"

@@ -79,6 +79,17 @@ class Timeline:
     def stretch_at(self, step: int) -> Stretch:
         return self.stretches[bisect.bisect_right(self._start_steps, step) - 1]
 
+    def step_at(self, num_samples: int) -> int:
+        """The first step before which that many samples are trained on. Skipped ones are not."""
+        for stretch, stop in zip(self.stretches, self._start_steps[1:], strict=False):
+            trained = (stop - stretch.start_step) * stretch.batch_size
+            if num_samples <= trained:
+                break
+            num_samples -= trained
+        else:
+            stretch = self.stretches[-1]
+        return stretch.start_step - (-num_samples // stretch.batch_size)
+
     @property
     def max_steps(self) -> int:
         """How many steps there are before sample numbers leave 63 bits."""

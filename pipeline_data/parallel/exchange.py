@@ -26,9 +26,11 @@ import torch.distributed as dist
 
 from ..errors import ExchangeError, TokenFileError
 from ..tokens.compact import Bytes
+from .network import connecting
 from .settings import Settings
 
 _HEADER, _BYTES, _RECEIPT, _NEVER_SENT = range(4)  # tags
+_GREETING = -1  # the step of a round before the first, in which ranks say whether they serve
 _ONE_PACKET_BYTES = 1024
 _FOREVER = timedelta(days=3650)
 
@@ -43,24 +45,25 @@ class _Status(IntEnum):
 class Exchange:
     """Connections to the other PP ranks, which must all make theirs now, with the same `store`."""
 
-    def __init__(self, store: dist.Store, settings: Settings) -> None:
-        rank, size = self._rank, self._size = settings.topology.pp_rank, settings.topology.pp_size
+    def __init__(self, store: dist.Store, settings: Settings, *, serves: bool = False) -> None:
+        """A rank that `serves` sends its parts, and is sent none."""
+        self._rank, self._size = settings.topology.pp_rank, settings.topology.pp_size
         self._timeout = timedelta(milliseconds=round(1000 * settings.timeout))  # gloo's unit
-        # A background thread waits for a header without a limit, because the sender's trainer may
-        # be evaluating for an hour. The timeout then applies to this rank's trainer instead.
-        self._header_timeout = _FOREVER if settings.prefetch else self._timeout
-        self._peers = [peer for peer in range(size) if peer != rank]
+        self._header_timeout = self._timeout
+        self._peers = [peer for peer in range(self._size) if peer != self._rank]
         self._lost: set[int] = set()
         self._awaited: int | None = None
         self._has_timed_out = False
         self._sends: list[Any] = []  # kept until they have arrived, because dropping one cancels it
-        try:
-            self._group: Any = dist.ProcessGroupGloo(store, rank, size, self._timeout)
-        except RuntimeError as error:
-            raise ExchangeError(
-                f"PP rank {rank} could not connect to the other PP ranks over gloo: {error} "
-                "Set GLOO_SOCKET_IFNAME to a network interface that joins the nodes."
-            ) from None
+        self._servers: set[int] = set()
+        self.traffic: dict[str, int] = {}  # the bytes of the last round
+        with connecting(store, self._rank, self._size) as self._group:
+            greetings = self.share(_GREETING, [np.array([serves], np.uint8)] * self._size) or []
+        self._servers = {peer for peer in self._peers if greetings[peer][0]}
+        # A background thread waits for a header without a limit, because the sender's trainer may
+        # be evaluating for an hour. The timeout then applies to this rank's trainer instead.
+        if settings.prefetch or serves:
+            self._header_timeout = _FOREVER
 
     @contextlib.contextmanager
     def reporting_errors(self, step: int, *, of_token_files: bool = False) -> Iterator[None]:
@@ -84,8 +87,15 @@ class Exchange:
         A rank that has run out of data passes None, and then all ranks get None.
         """
         status = _Status.END if parts is None else _Status.OK
-        parts = parts or [np.empty(0, np.uint8)] * self._size
+        nothing = np.empty(0, np.uint8)
+        parts = [
+            nothing if not parts or r in self._servers else parts[r] for r in range(self._size)
+        ]
         headers, received = self._round(step, status, parts)
+        self.traffic = {
+            "bytes_sent": sum(parts[peer].nbytes for peer in self._peers),
+            "bytes_received": sum(part.nbytes for part in received.values()),
+        }
         for peer, (peer_step, peer_status, _) in headers.items():
             if peer_step != step:
                 raise ExchangeError(
@@ -98,7 +108,8 @@ class Exchange:
                     raise TokenFileError(message)
                 raise ExchangeError(f"PP rank {peer} failed to load step {step:,}. {message}")
         if len(received) < len(self._peers):
-            raise ExchangeError(f"PP rank {self._rank} cannot get step {step:,}: {self.blame()}")
+            wanted = "greet its peers" if step == _GREETING else f"get step {step:,}"
+            raise ExchangeError(f"PP rank {self._rank} cannot {wanted}: {self.blame()}")
         if _Status.END in (status, *(header[1] for header in headers.values())):
             return None
         return [received.get(rank, parts[rank]) for rank in range(self._size)]
@@ -114,7 +125,8 @@ class Exchange:
             return None
         return (
             f"PP rank {self._awaited} has not answered within the timeout. It is stopped, slow to "
-            "load, or has left its loop. Look at its log, or raise timeout."
+            "load, or has left its loop. Look at its log, or raise timeout. A stage that never "
+            "asks for data must call serve()."
         )
 
     def close(self) -> None:

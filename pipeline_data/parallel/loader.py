@@ -1,8 +1,9 @@
 """The public members that both loaders have."""
 
+from contextlib import AbstractContextManager
 from typing import Self
 
-from .loop import Loop, Stage
+from .loop import Loop
 
 
 class Loader:
@@ -21,9 +22,17 @@ class Loader:
         """This rank's totals over the steps that the trainer has taken from this loader."""
         return self.__loop.stats
 
+    def paused(self) -> AbstractContextManager[None]:
+        """Within `with loader.paused():`, the background thread does no work on the device.
+
+        Capture CUDA graphs in such a block. If you ask for a batch in it that is not ready yet,
+        the thread works until it is, so take the batch before the capture begins.
+        """
+        return self.__loop.side_stream.paused()
+
     def close(self) -> None:
         """End the background thread and the connections. The state and the statistics stay."""
-        self.__loop.stop(Stage.CLOSED)
+        self.__loop.close()
 
     def __enter__(self) -> Self:
         return self

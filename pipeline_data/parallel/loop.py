@@ -1,55 +1,51 @@
-"""The trainer's loop over a loader: where it stands, and the thread that works ahead of it."""
+"""The trainer's loop over a loader: where it stands, and the run that works ahead of it."""
 
+import itertools
+import os
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any, NamedTuple, TypeVar
 
 from .._devices import SideStream
 from ..errors import ExchangeError
 from .exchange import Exchange
-from .prefetch import Prefetcher
+from .group_store import Patience
 from .rendezvous import Claims, Meeting, Rendezvous
+from .run import Loaded, Run, Steps
 from .settings import Settings
 
+T = TypeVar("T")
+
 _JOIN_SECONDS = 10
-
-
-class Loaded(NamedTuple):
-    """One step, ready for the trainer."""
-
-    value: Any
-    tensors: Sequence[torch.Tensor]
-    counts: Mapping[str, int]  # added to the statistics when the trainer takes the step
-    snapshot: Any = None  # becomes that of the loop's state then
-
-
-Steps = Generator[Loaded, None, None]
 
 
 class Stage(Enum):
     IDLE = auto()  # no thread runs: the loader is new, or its last loop came to the end
     LOADED = auto()  # no thread runs: a state has just been loaded
     RUNNING = auto()  # steps are being prefetched
-    FAILED = auto()  # no thread runs: the trainer got an error in place of a step
+    FAILED = auto()  # the trainer got an error in place of a step
     CLOSED = auto()
 
 
 class LoopState(NamedTuple):
-    """All that the trainer's progress changes. Prefetched steps leave no trace in it."""
+    """All that the trainer's progress changes. Prefetched steps leave no trace in it.
+
+    It is replaced in one assignment, as the last thing before the trainer gets its batch. So
+    neither Ctrl-C nor a signal handler that saves a checkpoint can find it half changed.
+    """
 
     stage: Stage
-    step: int  # the next that the trainer gets
+    step: int  # the next that the trainer gets, or the one whose micro-batches it is getting
     snapshot: Any = None  # what else the loader needs to go on from that step
+    current: Loaded | None = None  # that step, once it has been fetched
+    micro: int = 0  # how many of its micro-batches the trainer has
 
 
 class Loop:
-    """Joins a rendezvous, an exchange and a prefetcher, and hands the trainer one step at a time.
+    """Joins a rendezvous and a run of prefetching, and hands the trainer one step at a time.
 
     Making it is collective: the ranks compare `claims`, and the PP ranks `pipeline_claims` too.
     """
@@ -63,18 +59,22 @@ class Loop:
         step: int = 0,
         counters: Iterable[str] = (),
         awaits_other_pipelines: bool = True,
+        absence_cure: str = "",
     ) -> None:
         self.settings = settings
         self.state = LoopState(Stage.IDLE, step)
         self.side_stream = SideStream(settings.device)
-        self._awaits_other_pipelines = awaits_other_pipelines
-        self._totals = Counter(
-            dict.fromkeys(["steps", "bytes_sent", "bytes_received", *counters], 0)
-        )
+        self._awaits_other_pipelines, self._absence_cure = awaits_other_pipelines, absence_cure
+        names = ["steps", "bytes_sent", "bytes_received", *counters]
+        self._totals = Counter(dict.fromkeys(names, 0))
         self._wait_seconds = 0.0
-        self._run: _Run | None = None
-        self._rendezvous = Rendezvous(settings.topology, settings.timeout)
-        self._rendezvous.meet(_introduction(settings, claims, pipeline_claims))
+        self._run: Run | None = None
+        self._finalizer: weakref.finalize[Any, Any] | None = None
+        self._pid = os.getpid()
+        self._meeting_numbers = itertools.count()
+        patience = Patience(settings.timeout).start()
+        self._rendezvous = Rendezvous(settings.topology, patience)
+        self._rendezvous.meet(_introduction(settings, claims, pipeline_claims), patience)
 
     @property
     def stats(self) -> dict[str, float]:
@@ -85,21 +85,24 @@ class Loop:
         return self.state.stage is Stage.RUNNING
 
     def start(
-        self, steps: Callable[[Exchange | None], Steps], claims: Claims | None = None
+        self,
+        steps: Callable[[Exchange | None], Steps],
+        pipeline_claims: Claims | None = None,
+        *,
+        serves: bool = False,
     ) -> None:
-        """Meet the other ranks, and start to prefetch `steps` from the present step on.
-
-        `steps` must hold no reference to the loader or to this loop. The thread would keep them
-        from being collected, and would itself never end.
-        """
-        self.check_open()
-        with self._trainer_waits():
-            self._meet_at_step("new", claims or {})
-            exchange = None
-            if self.settings.exchanges:
-                exchange = Exchange(self._rendezvous.pipeline_store(), self.settings)
-            self._run = _Run(self, steps(exchange), exchange)
-            self.state = self.state._replace(stage=Stage.RUNNING)
+        """Start to prefetch `steps`, from the present step on. It does not wait for other ranks."""
+        self.check_usable()
+        self.move(Stage.FAILED, self.state.step, self.state.snapshot)  # until it has started
+        meeting = self._meeting_at_step("new", pipeline_claims or {})
+        self._pid = os.getpid()
+        self._run = Run(
+            self.settings, self._rendezvous, meeting, steps, self.side_stream, serves=serves
+        )
+        # The run also ends when this loop is collected, or at exit.
+        self._finalizer = weakref.finalize(self, self._run.prefetcher.finish, self.settings.timeout)
+        self._run.prefetcher.start()
+        self.state = self.state._replace(stage=Stage.RUNNING)
 
     def rejoin(self) -> None:
         """Begin a new `for` loop over steps that are already being prefetched.
@@ -108,91 +111,100 @@ class Loop:
         one step ahead of its peers.
         """
         if self.is_running:
-            with self._trainer_waits():
-                self._meet_at_step("going on", {})
+            meeting = self._meeting_at_step("going on", {})
+            self._waiting(self._rendezvous.meet, meeting, Patience(self.settings.timeout).start())
 
-    def take(self) -> Loaded | None:
-        """The next step, or None after the last."""
-        assert self._run
-        with self._trainer_waits():
-            loaded = self._run.get(self.state.step)
-            if loaded is None:
-                self.stop(Stage.IDLE)
-                return None
-            self.side_stream.hand_over(loaded.tensors)
-            self._totals.update(loaded.counts, steps=1)
-        self.state = LoopState(Stage.RUNNING, self.state.step + 1, loaded.snapshot)
+    def fetch(self) -> Loaded | None:
+        """The step at which the loop stands, or None after the last. `advance` moves on."""
+        state, run = self.state, self._run
+        if state.current is not None:
+            return state.current
+        assert run
+        self.check_usable()
+        # If Ctrl-C struck between the queue and the last line, a step would be lost from the run.
+        self.state = state._replace(stage=Stage.FAILED)
+        with self.side_stream.pause_lifted(only_if=not run.prefetcher.is_ready):
+            loaded = self._waiting(run.get, state.step)
+        if self._run is not run:
+            raise ExchangeError("The loader was closed or rewound while the trainer waited for it.")
+        if loaded is None:
+            self.stop(Stage.IDLE)
+            return None
+        self.side_stream.hand_over(loaded.tensors)
+        self._totals.update(loaded.counts, steps=1)
+        self.state = state._replace(current=loaded)
         return loaded
+
+    def advance(self, loaded: Loaded, next_step: int) -> None:
+        """The trainer is about to get the last of `loaded`. Call nothing between this and that."""
+        self.state = LoopState(self.state.stage, next_step, loaded.snapshot)
+
+    def advance_micro(self) -> None:
+        """The same for a micro-batch that is not its step's last."""
+        self.state = self.state._replace(micro=self.state.micro + 1)
 
     def move(self, stage: Stage, step: int, snapshot: Any = None) -> None:
         """Make the next loop start at `step`."""
         self.stop(stage)
-        self.state = self.state._replace(step=step, snapshot=snapshot)
+        self.state = LoopState(self.state.stage, step, snapshot)
 
     def stop(self, stage: Stage, patience: float = _JOIN_SECONDS) -> None:
         """Drop what is prefetched, and wait up to `patience` seconds for the thread to end."""
-        if self.state.stage is not Stage.CLOSED:
-            self.state = self.state._replace(stage=stage)
-        run, self._run = self._run, None
-        if run:
-            run.stop(patience)
+        stage = Stage.CLOSED if self.state.stage is Stage.CLOSED else stage
+        self.state = self.state._replace(stage=stage, current=None)
+        if self._run:
+            with self.side_stream.pause_lifted():
+                if self._run.prefetcher.stop(patience) and self._finalizer:
+                    self._finalizer.detach()
+            self._run = None
 
-    def check_open(self) -> None:
+    def close(self) -> None:
+        self.stop(Stage.CLOSED)
+        self._rendezvous.close()
+
+    def check_usable(self) -> None:
         if self.state.stage is Stage.CLOSED:
             raise ValueError("This loader is closed. Make a new one, and load this one's state.")
+        is_tied = self._rendezvous.has_peers or (self._run and self.settings.prefetch)
+        if is_tied and os.getpid() != self._pid:
+            raise ExchangeError(
+                "This loader belongs to the process from which this one was forked, and its "
+                "thread and connections stayed there. Make a new loader in this process. Under a "
+                "DataLoader use num_workers=0: the loader prefetches by itself."
+            )
 
-    @contextmanager
-    def _trainer_waits(self) -> Iterator[None]:
+    def _waiting(self, wait: Callable[..., T], *arguments: Any) -> T:
+        """Count the time that the trainer spends in `wait`, and end the run if that fails."""
         start_time = time.perf_counter()
         try:
-            yield
+            return wait(*arguments)
         except BaseException:
             self.stop(Stage.FAILED, patience=1)  # briefly: a stuck thread may be the cause
             raise
         finally:
             self._wait_seconds += time.perf_counter() - start_time
 
-    def _meet_at_step(self, kind_of_loop: str, pipeline_claims: Claims) -> None:
-        step = self.state.step
-        meeting = Meeting(
-            f"start step {step:,}",
-            "Load the same checkpoint on every rank, and set the same epoch if there are epochs.",
-            {"the next step": step, "the loop": kind_of_loop},
-            [pipeline_claims],
-            self._awaits_other_pipelines,
+    def _meeting_at_step(self, kind_of_loop: str, pipeline_claims: Claims) -> Meeting:
+        return Meeting(
+            name=f"loop{next(self._meeting_numbers)}",
+            purpose=f"start step {self.state.step:,}",
+            claims={"the next step": self.state.step, "the loop": kind_of_loop},
+            pipeline_claims=[pipeline_claims],
+            mismatch_cure="Load the same checkpoint on every rank, and set the same epoch if there "
+            "are epochs.",
+            absence_cure="If one has done so alone, even to look at a batch, mend that and restart "
+            f"the job. {self._absence_cure}",
+            awaits_other_pipelines=self._awaits_other_pipelines,
         )
-        self._rendezvous.meet(meeting)
 
 
 def _introduction(settings: Settings, claims: Claims, pipeline_claims: Claims) -> Meeting:
     topology = settings.topology
     pipeline = {"dp_rank": topology.dp_rank, "cp_rank": topology.cp_rank}
     return Meeting(
-        "make this loader",
-        "Give every rank the same arguments, and every node the same files.",
-        {"dp_size": topology.dp_size, "cp_size": topology.cp_size, **claims},
-        [{"ownership": settings.ownership, **pipeline}, pipeline_claims],
+        name="introduction",
+        purpose="make this loader",
+        claims={"dp_size": topology.dp_size, "cp_size": topology.cp_size, **claims},
+        pipeline_claims=[{"ownership": settings.ownership, **pipeline}, pipeline_claims],
+        mismatch_cure="Give every rank the same arguments, and every node the same files.",
     )
-
-
-class _Run:
-    """A prefetcher and its exchange. They also end when their loop is collected, or at exit."""
-
-    def __init__(self, loop: Loop, steps: Steps, exchange: Exchange | None) -> None:
-        settings = loop.settings
-        self._exchange, self._timeout = exchange, settings.timeout
-        interrupt = exchange.close if exchange else lambda: None
-        self._prefetcher = Prefetcher(steps, settings.prefetch, interrupt, settings.device)
-        self._finalizer = weakref.finalize(loop, self._prefetcher.finish, settings.timeout)
-
-    def get(self, step: int) -> Loaded | None:
-        return self._prefetcher.get(self._timeout, lambda: self._timeout_error(step))
-
-    def stop(self, patience: float) -> None:
-        if self._prefetcher.stop(patience):
-            self._finalizer.detach()
-
-    def _timeout_error(self, step: int) -> ExchangeError:
-        blame = self._exchange and self._exchange.blame()
-        own = "this rank is still loading its own data. Look at its storage, or raise timeout."
-        return ExchangeError(f"Step {step:,} has not come in {self._timeout:g} s: {blame or own}")

@@ -1,28 +1,44 @@
 """The steps of a token stream, for one rank of a parallel trainer."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
 from .. import _checks
+from ..errors import RecipeError, StateError
 from ..tokens.batch import checked_fields
 from ..tokens.stream import TokenStream
+from . import traps
 from .loader import Loader
 from .loop import Loop, Stage
+from .run import Loaded
 from .settings import Settings
 from .shares import column_share
 from .step_batch import StepBatch, StepBatchMaker
 from .step_reader import StepReader
 from .topology import Topology
+from .turns import PerStep, Turn, Turns, Way
+
+log = logging.getLogger(__name__)
+
+_ZIGZAG = traps.Default("zigzag")
+_ABSENCE_CURE = (
+    "If your stages ask for their first batch at different times, as under Megatron's schedules, "
+    "use micro_batches(), and serve() on stages that never ask. Under transformers' Trainer, use "
+    "integrations.transformers."
+)
 
 
 class PipelineLoader(Loader):
     """Yields this DP rank's share of each step as a `StepBatch`. The PP ranks share the reading.
 
     Making it and starting a loop over it are collective: every rank of the topology's groups must
-    do so, in the same order.
+    do so, in the same order. A loop is started by `iter`, `micro_batches` or `serve`.
 
     Args:
         stream: The steps to load.
@@ -33,7 +49,10 @@ class PipelineLoader(Loader):
             later stages one each, and with "replicated" every rank reads all.
         device: Where the tensors go.
         fields: The fields that this rank wants. By default all four.
-        context_layout: How CP ranks divide a row: "zigzag" or "contiguous".
+        context_layout: How CP ranks divide a row: "zigzag" or "contiguous". Pass "whole" if your
+            trainer cuts the rows itself.
+        max_segments: For CUDA graphs: the most segments of a micro-batch. `cu_seqlens` then always
+            has one more entry than that, and `max_seqlen` is always `seq_len`.
         prefetch: The steps made ahead in a background thread. With 0 there is no thread.
         read_threads: The reads in flight at once.
         start_step, end_step: The steps, as in `range`. By default all of the stream's.
@@ -55,7 +74,8 @@ class PipelineLoader(Loader):
         ownership: str = "full",
         device: str | int | torch.device = "cpu",
         fields: Iterable[str] | None = None,
-        context_layout: str = "zigzag",
+        context_layout: str = _ZIGZAG,
+        max_segments: int | None = None,
         prefetch: int = 2,
         read_threads: int = 4,
         start_step: int = 0,
@@ -69,18 +89,25 @@ class PipelineLoader(Loader):
         seq_len = stream.recipe.seq_len
         most_rows = (2**31 - 1) // seq_len  # cu_seqlens is int32
         self.micro_batch_size = _checks.integer("micro_batch_size", micro_batch_size, 1, most_rows)
+        if max_segments is not None:
+            max_segments = _checks.integer(
+                "max_segments", max_segments, self.micro_batch_size, 2**24
+            )
+        self.max_segments = max_segments
         self.start_step = _checks.integer("start_step", start_step)
         if end_step is not None:
             end_step = _checks.integer("end_step", end_step, self.start_step)
         self.end_step = end_step
         columns = column_share(context_layout, seq_len, settings.topology)
+        traps.warn_of_second_cut(context_layout, settings.topology.cp_size)
         self._reader = StepReader(
             stream.parts,
             settings,
-            StepBatchMaker(seq_len, self.micro_batch_size, columns),
+            StepBatchMaker(seq_len, self.micro_batch_size, columns, max_segments),
             checked_fields(fields),
             _checks.integer("read_threads", read_threads, 1),
         )
+        self._turns = Turns()
         # The ranks meet before any check that depends on the files. A rank that failed such a
         # check first would never come, and the others would wait for it.
         self._loop = Loop(
@@ -89,24 +116,71 @@ class PipelineLoader(Loader):
             {"the width of a token": f"{stream.parts.reader.width} bytes"},
             step=self.start_step,
             counters=self._reader.counters,
+            absence_cure=_ABSENCE_CURE,
         )
         super().__init__(self._loop)
         # Only the last batch size is checked now. A state that is loaded later may skip earlier
         # ones, which are then free not to divide.
-        if batch_sizes := self._batch_sizes(self._steps_left()):
-            self._reader.share(batch_sizes[-1])
+        if batch_sizes := self._batch_sizes(self._steps_from(self.start_step)):
+            self._reader.share(batch_sizes[-1][1])
 
     def __iter__(self) -> Iterator[StepBatch]:
-        """Training goes on at the next unconsumed step. Validation starts again."""
-        self._loop.check_open()
-        resumes = self._loop.state.stage is Stage.LOADED and self._steps_left()
-        if self.stream.split == "validation" and not resumes:
-            self._loop.move(Stage.IDLE, self.start_step)
-        return self._batches()
+        """Training goes on at the next unconsumed step. Validation starts again.
+
+        The first `next` waits until all other ranks have come to theirs.
+        """
+        turn = self._begin(Turn(Way.STEPS))
+        batches = self._batches(turn)
+        turn.iterator = weakref.ref(batches)
+        return batches
+
+    def micro_batches(
+        self, *, per_step: PerStep = None, repeat: bool = False
+    ) -> Iterator[StepBatch]:
+        """An iterator of one micro-batch at a time, step after step, for trainers that pull them.
+
+        It starts the loop at once, without waiting for other ranks. So stages may call `next` at
+        different times. Once another loop is started on this loader, this iterator raises.
+
+        Args:
+            per_step: How many micro-batches your trainer takes for an optimizer step, or a
+                function that says so. A step that has another number is an error.
+            repeat: After the last step, go on with `start_step` again, for ever.
+        """
+        if not (per_step is None or callable(per_step)):
+            per_step = _checks.integer("per_step", per_step, 1)
+        turn = self._begin(Turn(Way.MICRO_BATCHES, per_step, _checks.flag("repeat", repeat)))
+        micro_batches = _Calls(partial(self._next_micro_batch, turn))
+        turn.iterator = weakref.ref(micro_batches)
+        self._start()
+        return micro_batches
+
+    def serve(self, *, repeat: bool = False) -> None:
+        """Start a loop on a stage that wants no data. It returns at once.
+
+        In the background, this rank reads its share of each step for the other PP ranks, at their
+        pace. Pass the `repeat` that they pass to `micro_batches`.
+        """
+        self._begin(Turn(Way.SERVING, repeats=_checks.flag("repeat", repeat)))
+        self._start()
 
     def state_dict(self) -> dict[str, Any]:
-        """The same on every rank. Inside step `s`, its `step` is `s + 1`."""
-        return self.stream.state_at(self._loop.state.step)
+        """The same on every rank. Once the trainer has all of step `s`, its `step` is `s + 1`."""
+        turn, (_, step, _, _, micro) = self._turns.latest, self._loop.state
+        if turn.way is Way.SERVING:
+            raise StateError(
+                "A serving loader does not know the trainer's step. Save "
+                "loader.stream.state_at(step) with the number of steps that are done."
+            )
+        if self.stream.split == "validation" and turn.is_left and self._steps_from(step):
+            step = self.start_step  # as the next loop of this loader would
+        elif micro and turn.per_step is None:
+            raise StateError(
+                f"The trainer has taken {micro} micro-batches of step {step:,}, but not all, so "
+                "its steps may not be the recipe's. Save between steps, or pass per_step to "
+                "micro_batches(), which checks that."
+            )
+        return self.stream.state_at(step)
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Go on from `state`, on any layout, also in the middle of an iteration.
@@ -114,35 +188,98 @@ class PipelineLoader(Loader):
         If the state's past is not this stream's, that is a `StateError`, or with `strict=False` a
         warning.
         """
-        self._loop.move(Stage.LOADED, self.stream.resume_step(state, strict=strict))
+        step = self.stream.resume_step(state, strict=strict)
+        self._loop.move(Stage.LOADED, step)
+        log.info("Resuming the %s split at step %d.", self.stream.split, step)
+        if self._turns.latest.is_left:
+            self._turns.begin(Turn(Way.STEPS))
+        elif self._turns.latest.way is not Way.STEPS and self._loop.state.stage is Stage.LOADED:
+            self._start()  # now, because other ranks may ask for a batch before this one does
 
-    def _batches(self) -> Iterator[StepBatch]:
+    def _begin(self, turn: Turn) -> Turn:
+        loop = self._loop
+        loop.check_usable()
+        stage, step = loop.state[:2]
+        if self.stream.split == "validation":
+            resumes = stage is Stage.LOADED and self._steps_from(step)
+            if not resumes:
+                loop.move(Stage.IDLE, self.start_step)
+        elif {turn.way, self._turns.latest.way} != {Way.STEPS}:
+            loop.move(Stage.IDLE, step)
+        return self._turns.begin(turn)
+
+    def _batches(self, turn: Turn) -> Iterator[StepBatch]:
+        self._turns.check(turn)
+        traps.warn_of_second_sharding(self.topology.dp_size)
         self._loop.rejoin()
-        while True:
-            if not self._loop.is_running:  # at first, and after a state was loaded in mid-loop
-                self._start()
-            if (loaded := self._loop.take()) is None:
-                return
+        while loaded := self._fetch():
+            self._loop.advance(loaded, loaded.value.step + 1)
             yield loaded.value
+            self._turns.check(turn)
+
+    def _next_micro_batch(self, turn: Turn) -> StepBatch:
+        self._turns.check(turn)
+        if self._loop.state.stage is Stage.IDLE or not (loaded := self._fetch()):
+            raise StopIteration
+        batch: StepBatch = loaded.value
+        number = self._loop.state.micro
+        if number == 0 and callable(turn.per_step):
+            self._check_per_step(batch.step, turn.per_step())
+        micro = batch.micro(number)
+        if number + 1 < batch.micro_batch_num:
+            self._loop.advance_micro()
+        elif turn.repeats and not self._steps_from(batch.step + 1):
+            self._loop.advance(loaded, self.start_step)
+        else:
+            self._loop.advance(loaded, batch.step + 1)
+        return micro
+
+    def _fetch(self) -> Loaded | None:
+        if not self._loop.is_running:  # at first, and after an error or a loaded state
+            self._start()
+        return self._loop.fetch()
 
     def _start(self) -> None:
-        steps = self._steps_left()
-        for batch_size in self._batch_sizes(steps):
+        turn = self._turns.latest
+        left = self._steps_from(self._loop.state.step)
+        again = self._steps_from(self.start_step) if turn.repeats else range(0)
+        for step, batch_size in self._batch_sizes(left) + self._batch_sizes(again):
             self._reader.share(batch_size)
-        self._loop.start(partial(self._reader.steps, steps, self._loop.side_stream))
+            if isinstance(turn.per_step, int):
+                self._check_per_step(step, turn.per_step)
+        steps: Iterable[int] = left
+        if again:
+            if not left:
+                self._loop.move(Stage.IDLE, self.start_step)
+            steps = itertools.chain(left, itertools.chain.from_iterable(itertools.repeat(again)))
+        serves = turn.way is Way.SERVING
+        load = self._reader.served_steps if serves else self._reader.steps
+        claims = {"repeat": turn.repeats}
+        self._loop.start(partial(load, steps, self._loop.side_stream), claims, serves=serves)
 
-    def _steps_left(self) -> range:
+    def _check_per_step(self, step: int, per_step: int) -> None:
+        rows = self.stream.batch_size(step)
+        dp_size, size = self.topology.dp_size, self.micro_batch_size
+        if per_step * dp_size * size != rows:
+            raise RecipeError(
+                f"At step {step:,} the recipe's global_batch_size is {rows:,}, but the trainer "
+                f"takes {per_step * dp_size * size:,} rows: {per_step} micro-batches of {size} on "
+                f"each of {dp_size} DP ranks. Give both the same batch size."
+            )
+
+    def _steps_from(self, step: int) -> range:
         schedule = self.stream.parts.schedule
-        step = schedule.checked_step(self._loop.state.step, may_be_end=True)
+        schedule.checked_step(step, may_be_end=True)
         if self.end_step is None:
             return range(step, schedule.end_step)
         if self.end_step > schedule.end_step and self.stream.split == "train":
             raise IndexError(f"end_step is {self.end_step:,}, but {schedule.end_in_words()}")
         return range(step, min(schedule.end_step, self.end_step))
 
-    def _batch_sizes(self, steps: range) -> list[int]:
-        changes = [phase.start_step for phase in self.stream.recipe.phases]
-        return [self.stream.batch_size(step) for step in (steps.start, *changes) if step in steps]
+    def _batch_sizes(self, steps: range) -> list[tuple[int, int]]:
+        """The first of `steps` and each at which the batch size may change, with that size."""
+        changes = [s.start_step for s in self.stream.parts.schedule.timeline.stretches]
+        return [(s, self.stream.batch_size(s)) for s in (steps.start, *changes) if s in steps]
 
     def _claims(self) -> dict[str, Any]:
         recipe = self.stream.recipe
@@ -155,3 +292,13 @@ class PipelineLoader(Loader):
             "micro_batch_size": self.micro_batch_size,
             "end_step": self.end_step,
         }
+
+
+class _Calls(Iterator[StepBatch]):
+    """Unlike a generator, it goes on after an error, such as Ctrl-C, and after a loaded state."""
+
+    def __init__(self, next_item: Callable[[], StepBatch]) -> None:
+        self._next_item = next_item
+
+    def __next__(self) -> StepBatch:
+        return self._next_item()

@@ -1,5 +1,11 @@
-"""Runs an iterator a few items ahead of its consumer."""
+"""Runs an iterator a few items ahead of its consumer.
 
+The consumer's side uses only `SimpleQueue`, which is written in C. The locks that `threading`
+builds in Python can be left held for ever if Ctrl-C arrives at the wrong moment.
+"""
+
+import contextlib
+import itertools
 import os
 import queue
 import threading
@@ -7,11 +13,9 @@ import time
 from collections.abc import Callable, Generator
 from typing import Generic, TypeVar
 
-import torch
-
 T = TypeVar("T")
 
-_WATCHED_SECONDS = 2
+_WATCHED_SECONDS = 1
 
 
 class Prefetcher(Generic[T]):
@@ -21,34 +25,37 @@ class Prefetcher(Generic[T]):
     """
 
     def __init__(
-        self,
-        items: Generator[T, None, None],
-        depth: int,
-        interrupt: Callable[[], None],
-        device: torch.device,
+        self, items: Generator[T, None, None], depth: int, interrupt: Callable[[], None]
     ) -> None:
-        self._items, self._interrupt = items, interrupt
+        self._items, self._depth, self._interrupt = items, depth, interrupt
         self._results: queue.SimpleQueue[T | BaseException | None] = queue.SimpleQueue()
-        self._room = threading.Semaphore(depth)
+        self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()  # makes room for one more each
         self._is_stopped = False
         self._pid = os.getpid()
+        self._clock: int | None = None  # of the thread's own processor time
         self._thread = None
         if depth:
-            gpu = device.index if device.type == "cuda" else _current_gpu()
             self._thread = threading.Thread(
-                target=self._run, args=(gpu,), name="pipeline_data prefetch", daemon=True
+                target=self._run, name="pipeline_data prefetch", daemon=True
             )
+
+    def start(self) -> None:
+        if self._thread:
             self._thread.start()
 
-    def get(self, timeout: float, timeout_error: Callable[[], Exception]) -> T | None:
-        """The next item, or None after the last. An error of `items` is raised in its turn."""
+    @property
+    def is_ready(self) -> bool:
+        return not self._results.empty()
+
+    def get(self, timeout: float) -> T | None:
+        """The next item, or None after the last. An error of `items` is raised in its turn.
+
+        After `timeout` seconds it raises `queue.Empty`.
+        """
         if self._thread is None:
             return next(self._items, None)
-        try:
-            result = self._results.get(timeout=timeout)
-        except queue.Empty:
-            raise timeout_error() from None
-        self._room.release()
+        result = self._results.get(timeout=timeout)
+        self._taken.put(None)
         if isinstance(result, BaseException):
             raise result
         return result
@@ -58,12 +65,15 @@ class Prefetcher(Generic[T]):
         if os.getpid() != self._pid:
             return True  # a forked child must not close the connections of its parent
         self._is_stopped = True
-        self._room.release()
+        self._taken.put(None)
+        self._results.put(None)  # a signal handler may be stopping a consumer that waits
         self._interrupt()
         if self._thread is None:
-            self._items.close()
+            if not self._items.gi_running:  # type: ignore[attr-defined]
+                self._items.close()
             return True
-        if self._thread is not threading.current_thread():  # a finalizer may run in any thread
+        # A finalizer may call this from any thread, even this one.
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(patience)
         return not self._thread.is_alive()
 
@@ -75,19 +85,29 @@ class Prefetcher(Generic[T]):
         """
         deadline = time.monotonic() + timeout
         while True:
-            computed_before = time.process_time()
+            computed_before = self._processor_seconds()
             if self.stop(_WATCHED_SECONDS) or self._thread is threading.current_thread():
                 return
-            is_idle = time.process_time() - computed_before < _WATCHED_SECONDS / 50
+            is_idle = self._processor_seconds() - computed_before < _WATCHED_SECONDS / 50
             if is_idle or time.monotonic() > deadline:
                 return
 
-    def _run(self, gpu: int | None) -> None:
+    def _processor_seconds(self) -> float:
+        with contextlib.suppress(OSError):  # the thread has ended
+            if self._clock is not None:
+                return time.clock_gettime(self._clock)
+        return 0
+
+    def _run(self) -> None:
         try:
-            if gpu is not None:
-                torch.cuda.set_device(gpu)  # a new thread starts on GPU 0
-            while self._room.acquire() and not self._is_stopped:
+            self._clock = time.pthread_getcpuclockid(threading.get_ident())
+            # The first item is begun even after `stop`, so that it can tell the peers of the stop.
+            for count in itertools.count(1):
                 self._results.put(next(self._items))
+                if count >= self._depth:
+                    self._taken.get()
+                if self._is_stopped:
+                    break
         except StopIteration:
             self._results.put(None)
         except BaseException as error:
@@ -95,7 +115,3 @@ class Prefetcher(Generic[T]):
         finally:
             self._interrupt()  # so that no peer waits for a step that will not come
             self._items.close()
-
-
-def _current_gpu() -> int | None:
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else None

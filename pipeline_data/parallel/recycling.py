@@ -10,29 +10,33 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_SPARE_BLOCKS = 4
-
 
 class BlockPool:
-    """One thread takes blocks, and any thread may drop them."""
+    """One thread takes blocks, and any thread may drop them.
 
-    def __init__(self) -> None:
-        self._spare: deque[NDArray[np.uint8]] = deque(maxlen=_MOST_SPARE_BLOCKS)
+    No code runs when a block is dropped, because Python swallows a Ctrl-C that arrives in a
+    finalizer. Instead `take` looks which of the last `size` blocks are free.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._lent: deque[tuple[NDArray[np.uint8], weakref.ref[_Loan]]] = deque(maxlen=size)
 
     def take(self, num_bytes: int) -> NDArray[np.uint8]:
-        memory = self._spare.pop() if self._spare else None
-        if memory is None or len(memory) != num_bytes:
+        sizes = [0 if loan() else len(block) for block, loan in self._lent]
+        free = [index for index, size in enumerate(sizes) if size == num_bytes]
+        if free:
+            memory, _ = self._lent[free[-1]]  # the latest, which is likeliest to be in the cache
+            del self._lent[free[-1]]
+        else:
             memory = np.empty(num_bytes, np.uint8)
-        return np.asarray(_Loan(memory, self._spare))
+        loan = _Loan(memory)
+        self._lent.append((memory, weakref.ref(loan)))
+        return np.asarray(loan)
 
 
 class _Loan:
     """Every array and tensor over the memory refers to this, so it is freed after the last one."""
 
-    def __init__(self, memory: NDArray[np.uint8], spare: deque[NDArray[np.uint8]]) -> None:
-        self._memory, self._spare = memory, weakref.ref(spare)
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self._memory = memory
         self.__array_interface__ = memory.__array_interface__
-
-    def __del__(self) -> None:
-        if (spare := self._spare()) is not None:
-            spare.append(self._memory)

@@ -1,151 +1,173 @@
-"""Ranks meet to compare what they are about to do, through their groups' key-value stores.
+"""Ranks meet to compare what they are about to do, through the job's key-value store.
 
 A store works with every backend and needs no device, and a meeting costs each rank a few requests
 however large the group is.
 """
 
+import contextlib
+import itertools
 import json
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from .. import _checks
+from .. import _checks, _torch_internals
 from ..errors import ExchangeError
+from .group_store import GroupStore, Patience, polls
 from .topology import Topology
 
 Claims = Mapping[str, Any]  # what a rank says about itself, in words and values fit for a message
 
 _AGREED = "agreed"
-_LONGEST_PAUSE_SECONDS = 0.05
+_TP_SLOTS = 8
+
+# For each group of tensor-parallel peers: which of this rank's processes this is, if the job has
+# been restarted, and a counter of its loaders.
+_tp_counters: dict[str, tuple[int, Iterator[int]]] = {}
 
 
 class Meeting(NamedTuple):
+    name: str  # the same on all ranks, and never used twice by one loader
     purpose: str  # completes "the ranks meet to ..."
-    cure: str  # for a mismatch
     claims: Claims  # all ranks must agree on these
     pipeline_claims: Sequence[Claims] = ()  # the PP ranks that give one of these must agree on it
+    mismatch_cure: str = ""
+    absence_cure: str = ""
     awaits_other_pipelines: bool = True
 
 
 class Rendezvous:
     """Where a loader meets the same loader on the other ranks of its topology's groups.
 
-    Loaders are matched by the order in which they are made, and so are their meetings.
+    Making it is collective. Loaders are matched by the order in which they are made.
     """
 
-    def __init__(self, topology: Topology, timeout: float) -> None:
-        self._timeout = timeout
-        groups = {"PP": topology.pp_group, "DP": topology.dp_group, "CP": topology.cp_group}
-        self._groups = {
-            axis: _Group(axis, group)
-            for axis, group in groups.items()
-            if group is not None and group.size() > 1
-        }
-        self._tp_peers = [_Group("TP", group) for group in topology.same_data_groups]
-        self._num_meetings = 0
+    def __init__(self, topology: Topology, patience: Patience) -> None:
+        axes = {"PP": topology.pp_group, "DP": topology.dp_group, "CP": topology.cp_group}
+        groups = {axis: g for axis, g in axes.items() if g is not None and g.size() > 1}
+        self._groups: dict[str, GroupStore] = {}
+        self._tp_peers: list[_TensorParallelPeers] = []
+        if (groups or topology.same_data_groups) and _torch_internals.job_has_store():
+            with _explaining("make this loader"):
+                store = _torch_internals.connect_to_job_store()
+                self._groups = {axis: GroupStore(store, axis, g) for axis, g in groups.items()}
+                self._tp_peers = [_TensorParallelPeers(store, g) for g in topology.same_data_groups]
+                for group in self._groups.values():
+                    group.open_session(patience)
 
-    def meet(self, meeting: Meeting) -> None:
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._groups or self._tp_peers)
+
+    def close(self) -> None:
+        """Let go of the connection to the store."""
+        self._groups, self._tp_peers = {}, []
+
+    def meet(self, meeting: Meeting, patience: Patience) -> None:
         """Wait for the other ranks. If one differs or stays away, all raise an `ExchangeError`."""
-        self._num_meetings += 1
-        number, deadline = self._num_meetings, time.monotonic() + self._timeout
-        # Tensor-parallel peers are compared but not awaited, because many trainers make a loader
-        # only on TP rank 0.
-        mismatches = [peers.compare(number, meeting, [meeting.claims]) for peers in self._tp_peers]
-        mismatch = next(filter(None, mismatches), None)
-        # A mismatch in one group is carried into the next, so that all ranks hear of it.
-        for axis, group in self._groups.items():
-            if axis == "PP" or meeting.awaits_other_pipelines:
-                topics = [meeting.claims, *(meeting.pipeline_claims if axis == "PP" else ())]
-                mismatch = group.compare(number, meeting, topics) or mismatch
-                mismatch = group.await_all(number, meeting, mismatch, deadline, self._timeout)
-        if mismatch:
-            raise ExchangeError(mismatch)
+        with _explaining(meeting.purpose):
+            differences = [found for peers in self._tp_peers for found in peers.compare(meeting)]
+            failure = _mismatch(differences, meeting)
+            # A failure in one group is carried into the next, so that all ranks hear of it.
+            for axis, group in self._groups.items():
+                if axis == "PP" or meeting.awaits_other_pipelines:
+                    failure = _attend(group, meeting, failure, patience)
+        if failure:
+            raise ExchangeError(failure)
 
-    def pipeline_store(self) -> dist.Store:
-        """Keys that the PP ranks share, and that are new since their last meeting."""
-        return self._groups["PP"].store(self._num_meetings, "exchange")
+    def pipeline_store(self, name: str) -> dist.Store:
+        """Keys that the PP ranks share. Whoever sets one deletes it."""
+        return dist.PrefixStore(name, self._groups["PP"].store)
 
 
-class _Group:
-    """One loader's keys in the store of one process group."""
+def _attend(
+    group: GroupStore, meeting: Meeting, failure: str | None, patience: Patience
+) -> str | None:
+    """All ranks of `group` get the same verdict: the first failure that any brings, or None."""
+    store = dist.PrefixStore(meeting.name, group.store)
+    topics = [meeting.claims, *(meeting.pipeline_claims if group.axis == "PP" else ())]
+    differences = []
+    for topic, claims in enumerate(topics):
+        if claims:  # each rank compares itself with the first to arrive
+            own = json.dumps([group.name, claims])
+            differences += _differences(store.compare_set(f"first/{topic}", "", own), own)
+    if failure := _mismatch(differences, meeting) or failure:
+        store.compare_set("failure", "", failure)
+    if not patience.is_cancelled:
+        store.append("present", f"{group.rank} ")  # type: ignore[attr-defined]
+        if store.add("arrivals", 1) == group.size:
+            store.compare_set("verdict", "", store.compare_set("failure", "", _AGREED).decode())
+    for _ in polls():
+        if patience.is_over:  # a rank that comes later then fails at once
+            store.compare_set("verdict", "", failure or _why_given_up(group, meeting, patience))
+        if verdict := group.read(f"{meeting.name}/verdict"):
+            break
+    firsts = [f"first/{topic}" for topic in range(len(topics))]
+    group.leave(meeting.name, [*firsts, "failure", "present", "arrivals", "verdict"])
+    return None if verdict == _AGREED else verdict
 
-    def __init__(self, axis: str, group: dist.ProcessGroup) -> None:
-        self._axis, self._rank, self._size = axis, group.rank(), group.size()
-        self._name = f"{axis} rank {self._rank}"
-        if self._size < dist.get_world_size():
-            self._name += f" (rank {dist.get_rank()} of the world)"
-        # Groups that were split off together may share a store, so the prefix names the group.
-        prefix = f"pipeline_data/{axis}/{dist.get_global_rank(group, 0)}"
-        store = dist.PrefixStore(prefix, group.get_group_store())
-        self._store = dist.PrefixStore(str(store.add(f"loaders/{self._rank}", 1)), store)
 
-    def store(self, number: int, use: str = "meeting") -> dist.Store:
-        return dist.PrefixStore(f"{number}/{use}", self._store)
-
-    def compare(self, number: int, meeting: Meeting, topics: Sequence[Claims]) -> str | None:
-        """How this rank differs from the first rank to arrive, if it does. It waits for no one."""
-        try:
-            differences = [
-                difference
-                for topic, claims in enumerate(topics)
-                if claims
-                for difference in self._differences(self.store(number), f"first/{topic}", claims)
-            ]
-        except RuntimeError as error:
-            raise self._broken(meeting, error) from None
-        if not differences:
-            return None
-        return f"The ranks disagree: {_checks.listed(differences, '; ')}. {meeting.cure}"
-
-    def await_all(
-        self, number: int, meeting: Meeting, mismatch: str | None, deadline: float, timeout: float
-    ) -> str | None:
-        """Wait for all ranks. Each then gets the first mismatch that any has brought, or None."""
-        store = self.store(number)
-        try:
-            if mismatch:
-                store.compare_set("mismatch", "", mismatch)
-            store.append("present", f"{self._rank} ")  # type: ignore[attr-defined]
-            if store.add("arrivals", 1) == self._size:
-                outcome = store.compare_set("mismatch", "", _AGREED)
-                store.compare_set("verdict", "", outcome.decode())
-            # It polls, because `store.wait` would block signals and every other user of the store.
-            pause = 0.0005
-            while not store.check(["verdict"]):
-                if time.monotonic() > deadline:  # a rank that comes later then fails at once
-                    absence = self._absence(store, meeting, timeout)
-                    store.compare_set("verdict", "", mismatch or absence)
-                time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_SECONDS))
-            verdict = store.get("verdict").decode()
-        except RuntimeError as error:
-            raise self._broken(meeting, error) from None
-        return None if verdict == _AGREED else verdict
-
-    def _differences(self, store: dist.Store, store_key: str, claims: Claims) -> list[str]:
-        mine = json.dumps([self._name, claims])
-        name, first = json.loads(store.compare_set(store_key, "", mine))
-        own = json.loads(mine)[1]
-        return [
-            f"{key} is {first.get(key, 'absent')} on {name}, "
-            f"but {own.get(key, 'absent')} on {self._name}"
-            for key in first | own
-            if first.get(key) != own.get(key)
-        ]
-
-    def _absence(self, store: dist.Store, meeting: Meeting, timeout: float) -> str:
-        present = set(store.get("present").decode().split())
-        absent = [rank for rank in map(str, range(self._size)) if rank not in present]
+def _why_given_up(group: GroupStore, meeting: Meeting, patience: Patience) -> str:
+    if patience.is_cancelled:
         return (
-            f"{self._axis} rank {_checks.listed(absent, ', ') or '?'} did not come to "
-            f"{meeting.purpose} within {timeout:g} s. Look for an error in its log. "
-            "All ranks must make their loaders, loop over them and rewind them in the same order. "
-            "If one has done so alone, even to look at a batch, mend that and restart the job."
+            f"{group.name} has closed or rewound its loader, or has failed, before the ranks met "
+            f"to {meeting.purpose}. Look for the first error in its log."
         )
+    absence = group.absence(f"{meeting.name}/present", meeting.purpose, patience)
+    return f"{absence} {meeting.absence_cure}".rstrip()
 
-    def _broken(self, meeting: Meeting, error: RuntimeError) -> ExchangeError:
-        return ExchangeError(
-            f"The store of the {self._axis} group failed when ranks met to {meeting.purpose}: "
-            f"{error} Look for an error in the log of rank 0, which may host it."
-        )
+
+class _TensorParallelPeers:
+    """They are compared but not awaited, because many trainers make a loader only on TP rank 0.
+
+    So no rank knows when its claims have been read, and none can delete them. Each overwrites a
+    few keys of its own in turn.
+    """
+
+    def __init__(self, job_store: dist.Store, group: dist.ProcessGroup) -> None:
+        self._group = own = GroupStore(job_store, "TP", group)
+        if own.prefix not in _tp_counters:
+            _tp_counters[own.prefix] = own.store.add(f"attempts/{own.rank}", 1), itertools.count()
+        attempt, loaders = _tp_counters[own.prefix]
+        number = next(loaders)
+        self._loader, self._slot = f"{attempt}/{number}", number % _TP_SLOTS
+
+    def compare(self, meeting: Meeting) -> list[str]:
+        if not meeting.claims:
+            return []
+        group, label = self._group, f"{self._loader}/{meeting.name}="
+        slot = f"{self._slot}/{'introduction' if meeting.name == 'introduction' else 'loop'}"
+        own = json.dumps([group.name, meeting.claims])
+        group.store.set(f"{slot}/{group.rank}", label + own)
+        records = (group.read(f"{slot}/{rank}") for rank in range(group.size))
+        others = (record.removeprefix(label) for record in records if record.startswith(label))
+        return next(filter(None, (_differences(other, own) for other in others)), [])
+
+
+def _differences(first: str | bytes, second: str) -> list[str]:
+    """Between two ranks' records, each of which is its name and its claims as JSON."""
+    (name, claims), (own_name, own) = json.loads(first), json.loads(second)
+    return [
+        f"{key} is {claims.get(key, 'absent')} on {name}, "
+        f"but {own.get(key, 'absent')} on {own_name}"
+        for key in claims | own
+        if claims.get(key) != own.get(key)
+    ]
+
+
+def _mismatch(differences: list[str], meeting: Meeting) -> str | None:
+    if not differences:
+        return None
+    return f"The ranks disagree: {_checks.listed(differences, '; ')}. {meeting.mismatch_cure}"
+
+
+@contextlib.contextmanager
+def _explaining(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ExchangeError(
+            f"The job's store failed when the ranks met to {purpose}: {error} "
+            "Look for an error in the log of rank 0, which may host it."
+        ) from None

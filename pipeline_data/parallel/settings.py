@@ -1,15 +1,14 @@
 """The arguments that both loaders take, checked."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 
-from .. import _checks
+from .. import _checks, _torch_internals
 from .._devices import checked_device
 from ..ownership import mpipe_owned_micros
-from ..tokens.compact import Bytes
 from .topology import Topology, checked_topology
 
 _LONGEST_TIMEOUT = 10**8  # seconds; the clocks of gloo and of Python's locks overflow near 10**10
@@ -31,6 +30,8 @@ class Settings:
         device: str | int | torch.device,
         prefetch: int,
         timeout: float,
+        *,
+        can_replicate: bool = True,
     ) -> Self:
         settings = cls(
             checked_topology(topology),
@@ -46,6 +47,18 @@ class Settings:
                 f"With ownership={ownership!r} the PP ranks exchange data, so the topology needs "
                 'its pp_group. Pass that, or ownership="replicated".'
             )
+        if settings.exchanges and not _torch_internals.job_has_store():
+            if not can_replicate:
+                raise ValueError(
+                    'The PP ranks cannot find each other under the "fake" and "mpi" backends. Use '
+                    'another, or load all micro-batches on every rank with ownership="replicated".'
+                )
+            warnings.warn(
+                'The PP ranks cannot find each other under the "fake" and "mpi" backends, so each '
+                'reads all its rows. Pass ownership="replicated" to say so.',
+                stacklevel=3,
+            )
+            return replace(settings, ownership="replicated")
         return settings
 
     @property
@@ -58,10 +71,3 @@ class Settings:
             return list(range(micro_batch_num))
         pp_size = self.topology.pp_size
         return sorted(mpipe_owned_micros(pp_size, micro_batch_num, pp_rank, self.ownership))
-
-    def traffic(self, sent: Sequence[Bytes], received: Sequence[Bytes]) -> dict[str, int]:
-        """The statistics of one exchange. What a rank gives to itself does not count."""
-        return {
-            name: sum(part.nbytes for part in parts) - parts[self.topology.pp_rank].nbytes
-            for name, parts in (("bytes_sent", sent), ("bytes_received", received))
-        }

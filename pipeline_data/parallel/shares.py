@@ -39,7 +39,9 @@ def column_share(layout: str, seq_len: int, topology: Topology) -> list[slice]:
 
     "zigzag" pairs an early chunk with a late one, which evens out the work of causal attention.
     """
-    _checks.one_of("context_layout", layout, ("zigzag", "contiguous"))
+    _checks.one_of("context_layout", layout, ("zigzag", "contiguous", "whole"))
+    if layout == "whole":
+        return [slice(0, seq_len)]
     rank, size = topology.cp_rank, topology.cp_size
     chunks = [rank, 2 * size - 1 - rank] if layout == "zigzag" and size > 1 else [rank]
     length, rest = divmod(seq_len, len(chunks) * size)

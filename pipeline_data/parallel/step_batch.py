@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from .. import _checks
 from .._devices import SideStream
 from .._native import kernels
+from ..errors import RecipeError
 from ..order.schedule import Numbers
 from ..tokens.batch import FIELDS, Batch
 from ..tokens.marks import Marks, bit_plane
@@ -19,7 +20,7 @@ class MicroFacts(NamedTuple):
     """The counts of a micro-batch. They stay on the host, so reading them never waits for a GPU."""
 
     num_targets: int
-    num_segments: int
+    num_segments: int  # with `max_segments`, that many: the rest are empty
     max_seqlen: int
 
 
@@ -62,7 +63,7 @@ class StepBatch:
 
     @property
     def max_seqlen(self) -> int:
-        """The length of the longest segment."""
+        """The length of the longest segment, or with `max_segments` always `seq_len`."""
         return max(facts.max_seqlen for facts in self._facts)
 
     def split(self, n: int) -> list["StepBatch"]:
@@ -77,7 +78,10 @@ class StepBatch:
         return [self._part(start, start + n) for start in range(0, self.micro_batch_num, n)]
 
     def micro(self, m: int) -> "StepBatch":
-        """A view of micro-batch `m`, whose `cu_seqlens` has one dimension and no padding."""
+        """A view of micro-batch `m`, whose `cu_seqlens` has one dimension.
+
+        It has no padding, unless the loader has `max_segments`.
+        """
         m = _checks.index("m", m, self.micro_batch_num, error=IndexError)
         part = self._part(m, m + 1)
         return replace(part, cu_seqlens=part.cu_seqlens[0, : self._facts[m].num_segments + 1])
@@ -96,10 +100,12 @@ class StepBatch:
 class StepBatchMaker:
     """Turns whole, assembled rows into a `StepBatch`: it counts them, cuts them and moves them."""
 
-    def __init__(self, seq_len: int, micro_batch_size: int, columns: list[slice]) -> None:
+    def __init__(
+        self, seq_len: int, micro_batch_size: int, columns: list[slice], max_segments: int | None
+    ) -> None:
         """`columns` are the parts of each row that this CP rank keeps."""
         self.micro_batch_size = micro_batch_size
-        self._seq_len, self._columns = seq_len, columns
+        self._seq_len, self._columns, self._max_segments = seq_len, columns, max_segments
         is_kept = np.zeros(seq_len, bool)
         for kept in columns:
             is_kept[kept] = True
@@ -109,11 +115,12 @@ class StepBatchMaker:
         self, step: int, batch: Batch, marks: Marks, sources: Numbers, side_stream: SideStream
     ) -> tuple[StepBatch, list[torch.Tensor]]:
         """The batch, and all its tensors."""
-        cu_seqlens, facts = self._segments(marks)
+        cu_seqlens, facts = self._segments(step, marks)
         arrays = {name: self._cut(getattr(batch, name)) for name in batch.fields}
         arrays |= {"source_ids": np.asarray(sources), "cu_seqlens": cu_seqlens}
-        tensors = {name: side_stream.move(array) for name, array in arrays.items()}
-        side_stream.wait()
+        with side_stream.unpaused():
+            tensors = {name: side_stream.move(array) for name, array in arrays.items()}
+            side_stream.wait()
         return StepBatch(step=step, **tensors, _facts=facts), list(tensors.values())
 
     def _cut(self, array: NDArray[Any]) -> NDArray[Any]:
@@ -121,10 +128,22 @@ class StepBatchMaker:
             return array
         return np.concatenate([array[:, kept] for kept in self._columns], axis=1)
 
-    def _segments(self, marks: Marks) -> tuple[NDArray[np.int32], tuple[MicroFacts, ...]]:
+    def _segments(
+        self, step: int, marks: Marks
+    ) -> tuple[NDArray[np.int32], tuple[MicroFacts, ...]]:
         arguments = marks, self._seq_len, self._kept_plane, self.micro_batch_size
         tallies = kernels.segment_bounds(*arguments, None)
-        cu_seqlens = np.empty((len(tallies), 1 + max(tallies)[0]), np.int32)
+        most_segments = max(tallies)[0]
+        if self._max_segments:
+            if most_segments > self._max_segments:
+                raise RecipeError(
+                    f"A micro-batch of step {step:,} has {most_segments:,} segments, but "
+                    f"max_segments is {self._max_segments:,}. Raise it to at least that, and "
+                    "resume. `python -m pipeline_data plan --micro-batch-size` suggests a value."
+                )
+            most_segments = self._max_segments
+            tallies = [(most_segments, self._seq_len, ignored) for _, _, ignored in tallies]
+        cu_seqlens = np.empty((len(tallies), 1 + most_segments), np.int32)
         kernels.segment_bounds(*arguments, cu_seqlens)
         num_positions = self.micro_batch_size * self._num_kept
         return cu_seqlens, tuple(

@@ -1,7 +1,7 @@
 """Takes one rank's share of a step through all stations: plan, read, exchange and assemble."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -11,14 +11,14 @@ from .._devices import SideStream
 from ..errors import TokenFileError
 from ..order.schedule import Numbers
 from ..tokens.assembly import assemble
-from ..tokens.batch import Batch, empty_batch
-from ..tokens.compact import CompactRows
-from ..tokens.marks import Marks, marks_bytes
+from ..tokens.batch import empty_batch
+from ..tokens.compact import Bytes, CompactRows
+from ..tokens.marks import marks_bytes
 from ..tokens.parts import StreamParts
 from ..tokens.plan import Plan
 from .exchange import Exchange
-from .loop import Loaded, Steps
 from .recycling import BlockPool
+from .run import Loaded, Steps
 from .settings import Settings
 from .shares import RowShare, row_share
 from .step_batch import StepBatchMaker
@@ -48,10 +48,20 @@ class StepReader:
             )
         return self._shares[batch_size]
 
-    def steps(self, steps: range, side_stream: SideStream, exchange: Exchange | None) -> Steps:
-        blocks = BlockPool()
+    def steps(
+        self, steps: Iterable[int], side_stream: SideStream, exchange: Exchange | None
+    ) -> Steps:
+        blocks = BlockPool(self.settings.prefetch + 4)
         for step in steps:
             yield self._load(step, side_stream, exchange, blocks)
+
+    def served_steps(self, steps: Iterable[int], _: SideStream, exchange: Exchange | None) -> Steps:
+        """Only read and send. Without an exchange no one needs this rank."""
+        if exchange is None:
+            return
+        for step in steps:
+            self._read_and_send(step, self.share(self.parts.schedule.batch_size(step)), exchange)
+            yield Loaded(None, [], {})
 
     def _load(
         self, step: int, side_stream: SideStream, exchange: Exchange | None, blocks: BlockPool
@@ -67,27 +77,26 @@ class StepReader:
                 reader.read_and_assemble(plan, batch, marks, self.read_threads)
             sources = plan.source
         else:
-            plan, counts = self._read_with_peers(step, share, exchange, batch, marks)
+            plan, received = self._read_and_send(step, share, exchange)
+            parts = [
+                (rows, CompactRows.from_bytes(data, len(rows), reader.rule.seq_len, reader.width))
+                for rows, data in zip(share.owned, received, strict=True)
+            ]
+            assemble(reader.rule, parts, batch, marks)
             sources, _, _ = schedule.draws(step, share.rows)
+            counts |= exchange.traffic
         counts |= {"bytes_read": reader.stored_bytes(plan), **self._samples(sources)}
         step_batch, tensors = self.maker.make(step, batch, marks, sources, side_stream)
         return Loaded(step_batch, tensors, counts)
 
-    def _read_with_peers(
-        self, step: int, share: RowShare, exchange: Exchange, batch: Batch, marks: Marks
-    ) -> tuple[Plan, dict[str, int]]:
-        """Fill `batch` and `marks`. Returns the plan of this rank's own rows, and the traffic."""
-        reader = self.parts.reader
+    def _read_and_send(
+        self, step: int, share: RowShare, exchange: Exchange
+    ) -> tuple[Plan, list[Bytes]]:
+        """The plan of this rank's own rows, and the compact rows of every PP rank."""
         with exchange.reporting_errors(step, of_token_files=True), self._naming_this_rank(step):
             plan = self.parts.plan(step, share.own_rows)
-            sent = [reader.read(plan, self.read_threads).to_bytes()] * len(share.owned)
-        received = exchange.share(step, sent) or []
-        parts = [
-            (rows, CompactRows.from_bytes(data, len(rows), reader.rule.seq_len, reader.width))
-            for rows, data in zip(share.owned, received, strict=True)
-        ]
-        assemble(reader.rule, parts, batch, marks)
-        return plan, self.settings.traffic(sent, received)
+            own = self.parts.reader.read(plan, self.read_threads).to_bytes()
+        return plan, exchange.share(step, [own] * len(share.owned)) or []
 
     def _samples(self, sources: Numbers) -> dict[str, int]:
         drawn = Counter(sources.tolist())

@@ -1,6 +1,9 @@
 """Where this rank stands in the parallel layout."""
 
+import itertools
 import math
+import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -19,8 +22,8 @@ Names = str | Iterable[str] | None
 class Topology:
     """This rank's place along data, pipeline and context parallelism.
 
-    Most trainers use `from_mesh` or `data_parallel`. Ranks that agree in all three ranks below,
-    as tensor-parallel ones do, get the same data.
+    Most trainers use `from_mesh`, `from_groups` or `data_parallel`. Ranks that agree in all three
+    ranks below, as tensor-parallel ones do, get the same data.
 
     Args:
         dp_rank, dp_size: Data parallelism: each rank gets other rows.
@@ -74,7 +77,8 @@ class Topology:
     ) -> Self:
         """The layout of a mesh whose every dimension is named in one of the four arguments.
 
-        Several DP dimensions are joined into one group, so every rank must make this call.
+        torchtitan's `batch` counts as a DP dimension too. Several DP dimensions are joined into one
+        group, so every rank must make this call.
         """
         if not getattr(mesh, "mesh_dim_names", None):
             raise ValueError(f"mesh must be a DeviceMesh with mesh_dim_names, not {mesh!r}.")
@@ -82,6 +86,12 @@ class Topology:
         dimensions: dict[str, list[str]] = {role: [] for role in roles}
         for name in mesh.mesh_dim_names or ():
             claims = [role for role, names in roles.items() if name in _as_tuple(names)]
+            if name == "batch" and not claims:
+                claims = ["dp"]
+            if name == "fsdp" and (
+                not claims or (claims == ["dp"] and "torchtitan" in sys.modules)
+            ):
+                _explain_fsdp(is_named=bool(claims))
             if len(claims) != 1:
                 raise ValueError(
                     f"The mesh dimension {name!r} is named in {' and '.join(claims) or 'no role'}. "
@@ -105,6 +115,30 @@ class Topology:
                 places[f"{axis}_group"] = group
                 places[f"{axis}_rank"], places[f"{axis}_size"] = _place_in(axis, group)
         return cls(**places)
+
+    @classmethod
+    def from_groups(
+        cls,
+        *,
+        dp: dist.ProcessGroup | None = None,
+        pp: dist.ProcessGroup | None = None,
+        cp: dist.ProcessGroup | None = None,
+        same_data: dist.ProcessGroup | Iterable[dist.ProcessGroup] = (),
+    ) -> Self:
+        """The layout of this rank's process groups. An axis without a group has the size 1.
+
+        `dp` must not include the CP ranks. `same_data` is the groups whose ranks get the same
+        rows, such as the tensor-parallel one.
+        """
+        places: dict[str, Any] = {}
+        groups = {axis: g for axis, g in {"dp": dp, "pp": pp, "cp": cp}.items() if g is not None}
+        for axis, group in groups.items():
+            places[f"{axis}_group"] = group
+            places[f"{axis}_rank"], places[f"{axis}_size"] = _place_in(axis, group)
+        alike = list(same_data) if isinstance(same_data, Iterable) else [same_data]
+        alike = [group for group in alike if _place_in("Each of same_data", group)[1] > 1]
+        _check_axes([*groups.items(), *(("same_data", group) for group in alike)])
+        return cls(**places, same_data_groups=tuple(alike))
 
     @classmethod
     def data_parallel(cls, group: dist.ProcessGroup | None = None) -> Self:
@@ -131,12 +165,45 @@ def checked_topology(topology: Topology | None) -> Topology:
 def _refuse_part_of_a_mesh(mesh: "DeviceMesh", same_data: tuple[str, ...]) -> None:
     """A slice may leave out only dimensions whose ranks are meant to get the same data."""
     root = _torch_internals.root_of(mesh)
+    # A mesh that is unflattened from the world, as in torchtitan, has lost the names of the
+    # dimensions that it leaves out. But "batch" or "dp" holds all ranks that have other rows.
+    if {"batch", "dp"} & (set(mesh.mesh_dim_names or ()) - set(root.mesh_dim_names or ())):
+        return
     sizes = dict(zip(root.mesh_dim_names or (), root.shape, strict=False))
     left_out = [name for name in same_data if name not in (mesh.mesh_dim_names or ())]
     if mesh.size() * math.prod(sizes.get(name, 1) for name in left_out) < root.size():
         raise ValueError(
             f"This mesh has the dimensions {mesh.mesh_dim_names} of one with {sizes}, so the ranks "
-            "of its other slices would get the same rows. Pass the whole mesh."
+            "of its other slices would get the same rows. Pass the whole mesh, or if that is "
+            "meant, pass its groups to Topology.from_groups."
+        )
+
+
+def _explain_fsdp(*, is_named: bool) -> None:
+    message = (
+        "In torchtitan the mesh dimension 'fsdp' is dp_shard x cp, and CP ranks must get the same "
+        "rows. Use its mesh with the dimensions pp, batch, cp and tp, or integrations.torchtitan."
+    )
+    if not is_named:
+        raise ValueError(f"{message} Only if your 'fsdp' has no CP in it, name it in dp=(...).")
+    warnings.warn(message, stacklevel=3)
+
+
+def _check_axes(groups: list[tuple[str, dist.ProcessGroup]]) -> None:
+    """The groups must be the axes of a grid: any two have only this rank in common."""
+    members = [(axis, set(dist.get_process_group_ranks(group))) for axis, group in groups]
+    for (axis, ranks), (other_axis, other_ranks) in itertools.combinations(members, 2):
+        if len(common := ranks & other_ranks) > 1 and axis != "same_data":
+            raise ValueError(
+                f"The groups {axis} and {other_axis} share the ranks {sorted(common)}, but may "
+                "share only this one. Pass the DP group that leaves out the CP ranks."
+            )
+    covered = math.prod(len(ranks) for _, ranks in members)
+    if covered < _world.size():
+        warnings.warn(
+            f"These groups span {covered} of the world's {_world.size()} ranks, so other ranks get "
+            "the same rows as these. If that is meant, pass their group as same_data.",
+            stacklevel=3,
         )
 
 

@@ -58,7 +58,9 @@ class TransposedLoader(Loader):
         prefetch: int = 2,
         timeout: float = 600,
     ) -> None:
-        settings = Settings.checked(topology, ownership, device, prefetch, timeout)
+        settings = Settings.checked(
+            topology, ownership, device, prefetch, timeout, can_replicate=False
+        )
         self.micro_batch_num = _checks.integer("micro_batch_num", micro_batch_num, 1)
         self.routes = _checked_routes(routes or {}, settings.topology.pp_size)
         owned = settings.micros_of(settings.topology.pp_rank, self.micro_batch_num)
@@ -80,7 +82,7 @@ class TransposedLoader(Loader):
         inspection.check_layout(self._given, owned, self.micro_batch_num, self.ownership)
 
     def __iter__(self) -> Iterator[MicroBatches]:
-        self._loop.check_open()
+        self._loop.check_usable()
         return self._steps()
 
     def state_dict(self) -> dict[str, str]:
@@ -111,18 +113,19 @@ class TransposedLoader(Loader):
         loop.rejoin()
         while True:
             current = self._pass if self._pass and loop.is_running else self._start_pass()
-            loaded = loop.take()
+            loaded = loop.fetch()
             if loaded is None:
                 loop.move(Stage.IDLE, loop.state.step, Snapshot(None, not current.has_run_out))
                 return
             if current.epochs is None:  # only now, because a sampler that resumes sets its epoch
                 current.epochs = inspection.epochs(self._given)
+            loop.advance(loaded, loop.state.step + 1)
             yield loaded.value
 
     def _start_pass(self) -> Pass:
         loop = self._loop
-        loop.check_open()
-        stage, step, snapshot = loop.state
+        loop.check_usable()
+        stage, step, snapshot = loop.state[:3]
         if stage is Stage.FAILED:
             raise ExchangeError(
                 "This loader has failed, and lost its place in the iterable. "

@@ -14,7 +14,7 @@ from .._devices import SideStream
 from ..tokens.compact import Bytes
 from . import serialization
 from .exchange import Exchange
-from .loop import Loaded, Steps
+from .run import Loaded, Steps
 from .settings import Settings
 
 
@@ -56,7 +56,8 @@ class Pass:
         with exchange.reporting_errors(step) if exchange else contextlib.nullcontext():
             self.is_loading = True
             try:
-                sent, snapshot = self._serialized_for(ranks), self.snapshot()
+                with self.side_stream.unpaused():  # the iterable too may use the device
+                    sent, snapshot = self._serialized_for(ranks), self.snapshot()
             finally:
                 self.is_loading = False
         received = exchange.share(step, sent) if exchange else sent
@@ -69,14 +70,16 @@ class Pass:
             return tensors[-1]
 
         by_number: dict[int, dict[str, Any]] = {}
-        for rank, data in zip(ranks, received, strict=True):
-            numbers = self.settings.micros_of(rank, self.micro_batch_num)
-            by_number.update(zip(numbers, serialization.from_bytes(data, to_device), strict=True))
-        self.side_stream.wait()
+        with self.side_stream.unpaused():
+            for rank, data in zip(ranks, received, strict=True):
+                numbers = self.settings.micros_of(rank, self.micro_batch_num)
+                micro_batches = serialization.from_bytes(data, to_device)
+                by_number.update(zip(numbers, micro_batches, strict=True))
+            self.side_stream.wait()
         if step == self.first_step and tensors:
             self._warn_of_copies(received)
         micro_batches = [by_number[number] for number in range(self.micro_batch_num)]
-        counts = self.settings.traffic(sent, received) if exchange else {}
+        counts = exchange.traffic if exchange else {}
         return Loaded(micro_batches, tensors, counts, snapshot)
 
     def _warn_of_copies(self, parts: list[Bytes]) -> None:

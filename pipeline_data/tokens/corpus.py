@@ -1,7 +1,9 @@
 """A recipe's files, opened and divided into training and validation."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from ..errors import RecipeError
@@ -29,20 +31,37 @@ class Span(NamedTuple):
         return max(0, self.num_tokens - 1) // seq_len
 
 
-def open_split(recipe: Recipe, split: str) -> list[list[Span]]:
-    """The spans of each source."""
-    training, validation = zip(
+class SourceSize(NamedTuple):
+    """Of all that a source's `paths` name, before anything is held out."""
+
+    num_files: int
+    num_tokens: int
+
+
+def open_split(recipe: Recipe, split: str) -> tuple[list[list[Span]], list[SourceSize]]:
+    """The spans of each source, and its size."""
+    training, validation, sizes = zip(
         *(_open_source(source, recipe.delimiter) for source in recipe.sources), strict=True
     )
     _refuse_overlap(recipe.sources, training, validation)
     indices = itertools.count()
-    return [
+    numbered = [
         [span._replace(file_index=next(indices)) for span in spans]
         for spans in (training if split == "train" else validation)
     ]
+    return numbered, list(sizes)
 
 
-def _open_source(source: Source, delimiter: int | None) -> tuple[list[Span], list[Span]]:
+def _tokens_held_out(source: Source, num_tokens: int) -> int:
+    """How many of the `num_tokens` in a source's `paths` are for validation."""
+    return source.validation_tokens or math.floor(
+        Fraction(str(source.validation_fraction)) * num_tokens
+    )
+
+
+def _open_source(
+    source: Source, delimiter: int | None
+) -> tuple[list[Span], list[Span], SourceSize]:
     files, held_out = (
         open_token_files(patterns, source.dtype, ignore_loss_mask=source.ignore_loss_mask)
         for patterns in (source.paths, source.validation_paths or ())
@@ -56,7 +75,7 @@ def _open_source(source: Source, delimiter: int | None) -> tuple[list[Span], lis
             f"{source.validation_tokens:,}. Hold out fewer."
         )
     training, validation = [], [Span(file, 0, file.num_tokens) for file in held_out]
-    left_to_train = total - source.validation_tokens
+    left_to_train = total - _tokens_held_out(source, total)
     for file in files:
         cut = min(file.num_tokens, left_to_train)
         left_to_train -= cut
@@ -64,7 +83,7 @@ def _open_source(source: Source, delimiter: int | None) -> tuple[list[Span], lis
             training.append(Span(file, 0, cut))
         if cut < file.num_tokens:
             validation.append(Span(file, cut, file.num_tokens - cut))
-    return training, validation
+    return training, validation, SourceSize(len(files), total)
 
 
 def _refuse_overlap(

@@ -132,7 +132,7 @@ class History:
         new = [str(span.file.path) for span in self._spans[name] if _digest(span) not in known]
         named = f" (new or changed: {_checks.listed(new, ', ')})" if new else ""
         if any(span.num_tokens < span.file.num_tokens for span in self._spans[name]):
-            named += ", counting what its validation_tokens leave"
+            named += ", counting what its validation_tokens or validation_fraction leave"
         if (then["files"], then["tokens"]) != (now["files"], now["tokens"]):
             return (
                 f"had {then['files']:,} files with {then['tokens']:,} tokens, "

@@ -1,6 +1,7 @@
 """Puts together the stations of a step for one split of a recipe."""
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from ..errors import RecipeError
 from ..formats.token_file import TokenFile
 from ..order.schedule import Rows, Schedule
 from .assembly import RowRule
-from .corpus import Span, open_split
+from .corpus import SourceSize, Span, open_split
 from .history import History
 from .plan import Plan
 from .reader import RowReader
@@ -25,6 +26,7 @@ class StreamParts:
     """What a `TokenStream` is a front for. The loader and the commands use these directly."""
 
     spans: list[list[Span]]  # of each source
+    source_sizes: list[SourceSize]
     files: tuple[TokenFile, ...]  # of those spans, source by source
     schedule: Schedule
     row_space: RowSpace
@@ -47,7 +49,7 @@ class StreamParts:
 
 
 def open_parts(recipe: Recipe, split: str) -> StreamParts:
-    spans = open_split(recipe, split)
+    spans, sizes = open_split(recipe, split)
     files = tuple(span.file for own in spans for span in own)
     row_space = _row_space(recipe, split, spans)
     num_rows = {source.name: row_space.num_rows[i] for i, source in enumerate(recipe.sources)}
@@ -65,7 +67,7 @@ def open_parts(recipe: Recipe, split: str) -> StreamParts:
     )
     reader = RowReader(files, rule, recipe.vocab_size)
     history = History(recipe, split, spans, schedule.timeline)
-    return StreamParts(spans, files, schedule, row_space, reader, history)
+    return StreamParts(spans, sizes, files, schedule, row_space, reader, history)
 
 
 def _row_space(recipe: Recipe, split: str, spans: list[list[Span]]) -> RowSpace:
@@ -94,13 +96,20 @@ def _refuse_empty_validation(
     if not any(spans):
         raise RecipeError(
             "The recipe has no validation data. "
-            "Give a source validation_tokens or validation_paths."
+            "Give a source validation_tokens, validation_fraction or validation_paths."
         )
     if not any(num_rows.values()):
         raise RecipeError(
             "The validation split is empty: "
             f"{_too_short([*itertools.chain(*spans)], recipe.seq_len)}, or hold out more tokens."
         )
+    for source, own in zip(recipe.sources, spans, strict=True):
+        if source.has_validation and not num_rows[source.name]:
+            warnings.warn(
+                f"Source {source.name!r} is missing from validation: "
+                f"{_too_short(own, recipe.seq_len)}, or hold out more tokens.",
+                stacklevel=4,
+            )
 
 
 def _too_short(spans: Sequence[Span], seq_len: int) -> str:

@@ -4,7 +4,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,8 @@ from . import recipe_file
 
 MAX_SEQ_LEN = 2**31 - 2
 _MAX_BATCH_SIZE = 2**31 - 1
+_MAX_RAMP_INCREMENTS = 10_000
+_RAMP_KEYS = ("start", "increment", "samples")
 
 
 @dataclass(frozen=True, init=False)
@@ -31,7 +33,8 @@ class Source:
         dtype: The type of the ids in files without a header, such as "uint16".
         max_passes: The stream ends before it would read the source more often than this.
         validation_tokens: Hold out this many tokens from its end.
-        validation_paths: Or hold out these files.
+        validation_fraction: Or hold out this share of its tokens, from its end.
+        validation_paths: Or hold out these files. With no `paths`, the source is only validated on.
         ignore_loss_mask: Accept datatrove files although their `.loss` masks are not applied.
 
     Example:
@@ -47,16 +50,18 @@ class Source:
     validation_tokens: int
     validation_paths: tuple[str, ...] | None
     ignore_loss_mask: bool
+    validation_fraction: float
 
     def __init__(
         self,
         name: str,
-        paths: PathLike | Iterable[PathLike],
+        paths: PathLike | Iterable[PathLike] | None = None,
         *,
         weight: float | None = None,
         dtype: DTypeLike | None = None,
         max_passes: float | None = None,
         validation_tokens: int = 0,
+        validation_fraction: float = 0,
         validation_paths: PathLike | Iterable[PathLike] | None = None,
         ignore_loss_mask: bool = False,
     ) -> None:
@@ -67,22 +72,45 @@ class Source:
         of = f"of source {name!r}"
         if validation_paths is not None:
             validation_paths = _patterns(f"validation_paths {of}", validation_paths)
+        if paths is None and validation_paths is None:
+            raise RecipeError(f"Source {name!r} lacks the key 'paths'. Add it.")
+        if validation_paths and (paths is None or paths == ()):
+            if weight:
+                raise RecipeError(f"Source {name!r} has a weight, but no paths to train on.")
+            paths, weight = (), 0
+        else:
+            paths = _patterns(f"paths {of}", paths)
+        if isinstance(validation_tokens, float) and 0 < validation_tokens < 1:
+            raise TypeError(
+                f"validation_tokens {of} counts tokens, so it cannot be {validation_tokens}. "
+                "For a share, use validation_fraction."
+            )
         vars(self).update(
             name=name,
-            paths=_patterns(f"paths {of}", paths),
+            paths=paths,
             weight=None if weight is None else _amount(f"weight {of}", weight),
             dtype=None if dtype is None else token_dtype(dtype),
             max_passes=None if max_passes is None else _amount(f"max_passes {of}", max_passes),
             validation_tokens=_integer(f"validation_tokens {of}", validation_tokens, 0),
+            validation_fraction=_amount(f"validation_fraction {of}", validation_fraction),
             validation_paths=validation_paths,
             ignore_loss_mask=_checks.flag(f"ignore_loss_mask {of}", ignore_loss_mask),
         )
         if max_passes == 0:
             raise RecipeError(f"max_passes {of} must be above 0. To draw nothing, use weight=0.")
-        if validation_tokens and validation_paths:
+        if validation_fraction >= 1:
             raise RecipeError(
-                f"Source {name!r} has both validation_tokens and validation_paths. Keep one."
+                f"validation_fraction {of} must be below 1, not {validation_fraction}. "
+                "For 3%, write 0.03."
             )
+        ways = ("validation_tokens", "validation_fraction", "validation_paths")
+        if len(given := [way for way in ways if getattr(self, way)]) > 1:
+            raise RecipeError(f"Source {name!r} has both {given[0]} and {given[1]}. Keep one.")
+
+    @property
+    def has_validation(self) -> bool:
+        """Whether it holds any tokens out."""
+        return bool(self.validation_tokens or self.validation_fraction or self.validation_paths)
 
 
 @dataclass(frozen=True, init=False)
@@ -149,6 +177,8 @@ class Recipe:
         vocab_size: An id from here on is an error.
         ignore_boundary_targets: Do not train to predict a document from the one before it.
         phases: The `Phase`s that change weights or the batch size later in the run.
+        batch_size_ramp: A dict of `start`, `increment` and `samples`. The batch grows from `start`
+            to `global_batch_size` within that many samples, as in Megatron's `--rampup-batch-size`.
 
     Example:
         >>> sources = [Source("web", "web.npy", weight=3), Source("code", "code.npy", weight=1)]
@@ -166,6 +196,7 @@ class Recipe:
     vocab_size: int | None
     ignore_boundary_targets: bool
     phases: tuple[Phase, ...]
+    batch_size_ramp: dict[str, int] | None = field(hash=False)
 
     def __init__(
         self,
@@ -179,6 +210,7 @@ class Recipe:
         vocab_size: int | None = None,
         ignore_boundary_targets: bool = False,
         phases: Iterable[Phase] = (),
+        batch_size_ramp: Mapping[str, int] | None = None,
     ) -> None:
         if vocab_size is not None:
             vocab_size = _integer("vocab_size", vocab_size, 1, ID_LIMIT)
@@ -194,6 +226,7 @@ class Recipe:
                 "ignore_boundary_targets", ignore_boundary_targets
             ),
             phases=tuple(sorted(_all_of("phases", phases, Phase), key=lambda p: p.start_step)),
+            batch_size_ramp=None if batch_size_ramp is None else _ramp(batch_size_ramp),
         )
         if eot_token_id is not None and bos_token_id is not None:
             raise RecipeError(
@@ -207,6 +240,7 @@ class Recipe:
             )
         self._check_sources()
         self._check_phases()
+        self._check_ramp()
 
     @property
     def delimiter(self) -> int | None:
@@ -225,6 +259,26 @@ class Recipe:
         """A recipe from the tables of a configuration. Paths are relative to `base_dir`."""
         base = absolute(os.curdir if base_dir is None else base_dir)
         return recipe_file.build(cls, {"sources": Source, "phases": Phase}, mapping, base)
+
+    def to_toml(self) -> str:
+        """The text of a file from which `from_toml` reads this recipe. Its paths are absolute."""
+        return recipe_file.as_toml(self, ("sources", "phases"))
+
+    def _check_ramp(self) -> None:
+        if not self.batch_size_ramp:
+            return
+        start, increment = self.batch_size_ramp["start"], self.batch_size_ramp["increment"]
+        count, rest = divmod(self.global_batch_size - start, increment)
+        if count < 0 or rest:
+            raise RecipeError(
+                f"batch_size_ramp cannot get from {start:,} to the global_batch_size, "
+                f"{self.global_batch_size:,}, in increments of {increment:,}. Change one of them."
+            )
+        if count > _MAX_RAMP_INCREMENTS:
+            raise RecipeError(
+                f"batch_size_ramp has {count:,} increments, but at most {_MAX_RAMP_INCREMENTS:,} "
+                "are allowed. Make them larger."
+            )
 
     def _check_sources(self) -> None:
         if not self.sources:
@@ -247,6 +301,7 @@ class Recipe:
 
     def _check_phases(self) -> None:
         names = {source.name for source in self.sources}
+        only_validated = {source.name for source in self.sources if not source.paths}
         for phase, next_phase in itertools.pairwise(self.phases):
             if phase.start_step == next_phase.start_step:
                 raise RecipeError(f"Two phases start at step {phase.start_step}. Merge them.")
@@ -257,6 +312,11 @@ class Recipe:
                         f"The phase at step {phase.start_step} has a weight for {name!r}, which is "
                         f"no source of the recipe.{_checks.nearest(name, names)}"
                     )
+                if name in only_validated and (phase.weights or {})[name]:
+                    raise RecipeError(
+                        f"The phase at step {phase.start_step} has a weight for {name!r}, which "
+                        "has no paths to train on."
+                    )
 
 
 def _integer(name: str, value: Any, minimum: int, maximum: int = _checks.INT64_MAX) -> int:
@@ -265,6 +325,15 @@ def _integer(name: str, value: Any, minimum: int, maximum: int = _checks.INT64_M
 
 def _amount(name: str, value: Any) -> float:
     return _checks.amount(name, value, error=RecipeError)
+
+
+def _ramp(ramp: Any) -> dict[str, int]:
+    if not isinstance(ramp, Mapping) or set(ramp) != set(_RAMP_KEYS):
+        raise RecipeError(
+            f"batch_size_ramp must have the keys start, increment and samples, not {ramp!r}. "
+            "Megatron's --rampup-batch-size gives them in that order."
+        )
+    return {key: _integer(f"{key} of batch_size_ramp", ramp[key], 1, 2**53) for key in _RAMP_KEYS}
 
 
 def _token_id(name: str, value: Any, vocab_size: int | None) -> int | None:

@@ -9,6 +9,8 @@ import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from .. import _checks
 from ..errors import PipelineDataError, RecipeError
 
@@ -16,7 +18,7 @@ T = TypeVar("T")
 
 _WHOLE_NUMBERS = {
     *("seq_len", "global_batch_size", "seed", "eot_token_id", "bos_token_id", "vocab_size"),
-    *("validation_tokens", "start_step", "skip_steps"),
+    *("validation_tokens", "start_step", "skip_steps", "start", "increment", "samples"),
 }
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})")
 
@@ -64,6 +66,34 @@ def build(kind: type[T], tables: Mapping[str, type], mapping: Any, base_dir: str
         raise RecipeError(str(error)) from None
 
 
+def as_toml(recipe: Any, tables: Sequence[str]) -> str:
+    """The reverse of `read_toml` and `build`. It leaves out what has its default."""
+    lines = _assignments(recipe, leave_out=tables)
+    for key in tables:
+        for table in getattr(recipe, key):
+            lines += ["", f"[[{key}]]", *_assignments(table)]
+    return "\n".join(lines) + "\n"
+
+
+def _assignments(settings: Any, leave_out: Sequence[str] = ()) -> list[str]:
+    lines = []
+    for key, parameter in inspect.signature(type(settings)).parameters.items():
+        value = getattr(settings, key)
+        if isinstance(value, np.dtype):
+            value = value.name if value.isnative else value.str
+        if key not in leave_out and value not in (parameter.default, ()):
+            lines.append(f"{key} = {_toml_value(value)}")
+    return lines
+
+
+def _toml_value(value: Any) -> str:
+    if isinstance(value, Mapping):
+        pairs = (f"{_toml_value(key)} = {_toml_value(item)}" for key, item in value.items())
+        return f"{{ {', '.join(pairs)} }}"
+    # TOML writes strings, lists and numbers as JSON does, but also forbids the character DEL.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
 def _arguments(
     where: str, kind: type, mapping: Any, base_dir: str, outer: type | None
 ) -> dict[str, Any]:
@@ -89,7 +119,9 @@ def _value(key: str, value: Any, base_dir: str) -> Any:
         return [_path(path, base_dir) for path in (value if _is_list(value) else [value])]
     if key == "weights" and isinstance(value, Mapping):
         return {name: _number(weight) for name, weight in _with_dotted_names(value)}
-    if key in ("weight", "max_passes"):
+    if key == "batch_size_ramp" and isinstance(value, Mapping):
+        return {name: _value(name, number, base_dir) for name, number in value.items()}
+    if key in ("weight", "max_passes", "validation_fraction"):
         return _number(value)
     if key in _WHOLE_NUMBERS:
         value = _number(value)

@@ -1,24 +1,27 @@
 """From a recipe, and the number of rows in each of its sources, to the schedule of a split."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
 from .._checks import INT64_MAX
 from ..errors import RecipeError
+from ..order.ramp import Ramp
 from ..order.schedule import Ending, Schedule
 from ..order.timeline import Timeline
-from .recipe import Recipe
+from .recipe import Phase, Recipe
 
 
 def training_schedule(recipe: Recipe, num_rows: Mapping[str, int]) -> Schedule:
     weights = {s.name: num_rows[s.name] if s.weight is None else s.weight for s in recipe.sources}
     if not any(weights.values()):  # a phase replaces them before the first sample
         weights = dict.fromkeys(weights, 1)
-    timeline = Timeline(weights, recipe.global_batch_size)
-    for phase in recipe.phases:
+    ramp = ramp_of(recipe)
+    timeline = Timeline(weights, ramp.start)
+    for phase in _phases_with(ramp, recipe.phases):
         given = phase.weights and {name: phase.weights.get(name, 0) for name in weights}
         try:
             timeline.change(phase.start_step, given, phase.global_batch_size, phase.skip_steps)
@@ -32,6 +35,28 @@ def validation_schedule(recipe: Recipe, num_rows: Mapping[str, int]) -> Schedule
     num_samples, batch_size = sum(num_rows.values()), recipe.global_batch_size
     ending = Ending(-(-num_samples // batch_size), "the validation split is read once", num_samples)
     return Schedule(Timeline(num_rows, batch_size), num_rows, recipe.seed, ending)
+
+
+def ramp_of(recipe: Recipe) -> Ramp:
+    """Without a `batch_size_ramp`, it is one that starts at its final size."""
+    final = recipe.global_batch_size
+    return Ramp(
+        **recipe.batch_size_ramp or {"start": final, "increment": 1, "samples": 1}, final=final
+    )
+
+
+def _phases_with(ramp: Ramp, phases: Sequence[Phase]) -> list[Phase]:
+    """A ramp is nothing but a phase for each size, so a state cannot tell one from the other."""
+    by_step, sizes = {phase.start_step: phase for phase in phases}, dict(ramp.changes())
+    for phase in phases:
+        if phase.global_batch_size and phase.start_step <= max(sizes, default=-1):
+            raise RecipeError(
+                f"The phase at step {phase.start_step:,} sets global_batch_size, but the "
+                f"batch_size_ramp lasts until step {max(sizes):,}. Start the phase after that."
+            )
+    for step, size in sizes.items():
+        by_step[step] = replace(by_step.get(step) or Phase(step), global_batch_size=size)
+    return [by_step[step] for step in sorted(by_step)]
 
 
 def _ending(recipe: Recipe, num_rows: Mapping[str, int], timeline: Timeline) -> Ending:

@@ -1,5 +1,6 @@
 """The batch of any step, as a pure function of the recipe and the step number."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -83,6 +84,20 @@ class TokenStream:
     def samples_before(self, step: int) -> dict[str, int]:
         """Each source's draws before `step`, skipped ones included. `step` may be `num_steps`."""
         return self.parts.schedule.samples_before(step)
+
+    def step_at(self, *, samples: float | None = None, tokens: float | None = None) -> int:
+        """The first step before which that many rows, or tokens, have been trained on.
+
+        That is the `end_step` of a run of this length. Skipped steps do not count.
+        """
+        if (samples is None) == (tokens is None):
+            raise TypeError("step_at takes either samples or tokens.")
+        if tokens is None:
+            num_samples = math.ceil(_checks.amount("samples", samples))
+        else:
+            num_samples = -(-math.ceil(_checks.amount("tokens", tokens)) // self.recipe.seq_len)
+        schedule = self.parts.schedule
+        return schedule.checked_step(schedule.timeline.step_at(num_samples), may_be_end=True)
 
     def locate(self, step: int, rows: Rows = None) -> Locations:
         """Where `rows` of the step's global batch come from. It reads no token."""

@@ -18,7 +18,7 @@ from pipeline_data.tokens.batch import empty_batch
     ids=["array", "view", "memoryview", "tensor", "storage"],
 )
 def test_memory_is_lent_again_only_when_nothing_refers_to_it(keep):
-    pool = BlockPool()
+    pool = BlockPool(4)
 
     def targets():
         return empty_batch(2, 8, ("input_ids", "targets"), pool.take).targets
@@ -26,17 +26,18 @@ def test_memory_is_lent_again_only_when_nothing_refers_to_it(keep):
     first = targets()
     address, kept = first.ctypes.data, keep(first)
     del first
-    assert targets().ctypes.data != address
+    second = targets()
+    assert second.ctypes.data != address
     del kept
     assert targets().ctypes.data == address
 
 
 def test_a_block_has_the_size_asked_for_whatever_is_spare():
-    pool = BlockPool()
+    pool = BlockPool(4)
     assert [len(pool.take(size)) for size in (8, 64, 64, 8)] == [8, 64, 64, 8]
 
 
 def test_a_block_outlives_its_pool():
-    block = BlockPool().take(2**20)
+    block = BlockPool(4).take(2**20)
     block[:] = 7
     assert not np.shares_memory(block, np.zeros(2**20, np.uint8)) and (block == 7).all()

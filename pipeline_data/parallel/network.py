@@ -1,0 +1,102 @@
+"""Connects the PP ranks of a pipeline in a gloo group of their own."""
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import _torch_internals
+from ..errors import ExchangeError
+from . import interfaces
+from .group_store import polls
+
+log = logging.getLogger(__name__)
+
+_STORE_SECONDS = 45
+_GLOO_SECONDS = 8  # gloo waits up to five times as long for a peer that cannot reach this rank
+
+
+@contextlib.contextmanager
+def connecting(store: dist.Store, rank: int, size: int) -> Iterator[Any]:
+    """Gives the group. Hear from every peer within the block, after which its keys are deleted."""
+    keys = _OwnKeys(store)
+    try:
+        yield _connect(keys, rank, size)
+    except _Missing:
+        raise ExchangeError(
+            f"PP rank {rank} could not connect: another PP rank has died or stopped just as the "
+            "loop started. Look for the first error in the logs."
+        ) from None
+    keys.delete()
+
+
+def _connect(keys: "_OwnKeys", rank: int, size: int) -> Any:
+    own = interfaces.this_host(_torch_internals.job_store_host())
+    choice = interfaces.choose(
+        own, [interfaces.Host(*h) for h in keys.gather("host", rank, size, own)]
+    )
+    device, fault = None, ""
+    try:
+        device = _torch_internals.gloo_device(choice.interface, choice.address)
+    except RuntimeError as error:
+        fault = f"PP rank {rank} cannot listen there: {error}"
+    choices, faults = zip(*keys.gather("choice", rank, size, [str(choice), fault]), strict=True)
+    if not any(faults):
+        try:
+            group = _torch_internals.gloo_group(keys, rank, size, device, _GLOO_SECONDS)
+        except RuntimeError as error:
+            faults = (f"gloo says: {error}",)
+        else:
+            log.info("PP rank %d exchanges data at %s.", rank, choice)
+            return group
+    tried = "; ".join(f"PP rank {peer} at {address}" for peer, address in enumerate(choices))
+    raise ExchangeError(
+        f"PP rank {rank} could not connect to the other PP ranks. The addresses were: {tried}. "
+        "Set GLOO_SOCKET_IFNAME on every node to an interface that joins the nodes, or pass "
+        f'ownership="replicated", which needs no connection. {" ".join(filter(None, faults))}'
+    )
+
+
+class _Missing(Exception):
+    """A peer's key has not come."""
+
+
+class _OwnKeys(dist.Store):
+    """A view of a store that remembers which keys this rank sets, since gloo deletes none."""
+
+    def __init__(self, store: dist.Store) -> None:
+        super().__init__()
+        self._store, self._keys = store, list[str]()
+        self._deadline = time.monotonic() + _STORE_SECONDS
+
+    def set(self, key: str, value: Any) -> None:
+        self._keys.append(key)
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return self._store.check(keys)
+
+    def wait(self, keys: Sequence[str], *_: Any) -> None:
+        for _poll in polls():
+            if self.check(list(keys)):
+                return
+            if time.monotonic() > self._deadline:
+                raise _Missing
+
+    def gather(self, name: str, rank: int, size: int, value: Any) -> list[Any]:
+        """Every rank's `value`."""
+        self.set(f"{name}/{rank}", json.dumps(value))
+        return [json.loads(self.get(f"{name}/{peer}")) for peer in range(size)]
+
+    def delete(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the store's host may have finished and gone
+            for key in self._keys:
+                self._store.delete_key(key)
