@@ -3,16 +3,14 @@
 import argparse
 import importlib
 import os
-import re
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._checks import parse_number
 from ..errors import PipelineDataError
+from . import tokenize_arguments
+from .argument_types import TOKENIZER, count, positive
 from .console import note
-
-_TOKENIZER = "a Hugging Face name, a tokenizer.json or its folder, or `bytes`"
 
 
 def main(argv: Sequence[str | os.PathLike[str]] | None = None) -> int:
@@ -44,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_arguments in (
-        ("tokenize", "turn text into token files and a recipe", _tokenize),
+        ("tokenize", "turn text into token files and a recipe", tokenize_arguments.add_arguments),
         ("check", "find every bad file of a corpus", _check),
         ("plan", "tell what a run will read", _plan),
         ("show", "print what was in a step", _show),
@@ -54,33 +52,6 @@ def _parser() -> argparse.ArgumentParser:
         if name != "tokenize":
             command.add_argument("--json", action="store_true", help="print JSON, for programs")
     return parser
-
-
-def _tokenize(parser: argparse.ArgumentParser) -> None:
-    parser.description = (
-        "Turn text files (one document each), JSON Lines and Parquet into Megatron shards and "
-        "DIR/recipe.toml. After an interruption, the same command keeps the finished shards."
-    )
-    parser.epilog = "Example: %(prog)s texts/ --out corpus --tokenizer openai-community/gpt2"
-    add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob; gzip or zstd too")
-    add("--out", required=True, metavar="DIR", help="a new or empty folder")
-    add("--tokenizer", default="bytes", metavar="NAME", help=f"{_TOKENIZER} (the default)")
-    add("--text-key", default="text", metavar="KEY", help="the key or column (default: text)")
-    add("--eot-token", metavar="TOKEN", help="ends each document (default: the tokenizer's own)")
-    add("--workers", type=_positive, metavar="N", help="tokenizing threads (default: one a core)")
-    add(
-        "--format",
-        choices=("text", "jsonl", "parquet"),
-        help="of all inputs (default: told from each one's name and content)",
-    )
-    add(
-        "--shard-bytes",
-        type=_positive,
-        default=10**9,
-        metavar="N",
-        help="the bytes of text after which a shard ends with its document (default: 1e9)",
-    )
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
@@ -99,15 +70,15 @@ def _check(parser: argparse.ArgumentParser) -> None:
     add("--full", action="store_true", help="read every token, not a sample of each file")
     add(
         "--max-run",
-        type=_positive,
+        type=positive,
         default=1000,
         metavar="N",
         help="the longest run of one token that is no fault (default: 1000)",
     )
     add = parser.add_argument_group("for files without a recipe").add_argument
     add("--dtype", metavar="T", help="of headerless files, such as uint16")
-    add("--vocab-size", type=_positive, metavar="N", help="all ids must be below it")
-    add("--delimiter", type=_count, metavar="ID", help="the id that opens or closes documents")
+    add("--vocab-size", type=positive, metavar="N", help="all ids must be below it")
+    add("--delimiter", type=count, metavar="ID", help="the id that opens or closes documents")
     add("--ignore-loss-mask", action="store_true", help="accept datatrove files with a .loss")
 
 
@@ -120,19 +91,19 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("recipe", metavar="RECIPE", help="a TOML file")
     length = parser.add_mutually_exclusive_group().add_argument
-    length("--tokens", type=_positive, metavar="N", help="the length of the run in tokens")
+    length("--tokens", type=positive, metavar="N", help="the length of the run in tokens")
     length(
         "--steps",
-        type=_positive,
+        type=positive,
         metavar="N",
         help="or in steps (default: to the stream's end or, if it has none, until as "
         "many tokens are drawn as the sources have)",
     )
     add("--plot", metavar="FILE", help="draw the mix and the passes into a .png, .svg or .pdf")
     add = parser.add_argument_group("a layout (what is left out is 1)").add_argument
-    add("--dp", type=_positive, metavar="N", help="data-parallel ranks")
-    add("--pp", type=_positive, metavar="N", help="pipeline-parallel ranks")
-    add("--micro-batch-size", type=_positive, metavar="N", help="rows of a micro-batch")
+    add("--dp", type=positive, metavar="N", help="data-parallel ranks")
+    add("--pp", type=positive, metavar="N", help="pipeline-parallel ranks")
+    add("--micro-batch-size", type=positive, metavar="N", help="rows of a micro-batch")
 
 
 def _show(parser: argparse.ArgumentParser) -> None:
@@ -140,36 +111,21 @@ def _show(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Example: %(prog)s recipe.toml --step 81250 --rows 0:4"
     add = parser.add_argument
     add("recipe", metavar="RECIPE", help="a TOML file")
-    add("--step", type=_count, required=True, metavar="N", help="counted from 0")
+    add("--step", type=count, required=True, metavar="N", help="counted from 0")
     add("--rows", type=_rows, metavar="A:B", help="rows A to B - 1, or one row (default: all)")
     add(
         "--tokenizer",
         metavar="NAME",
-        help=f"{_TOKENIZER} (default: the one that `tokenize` used; without one, ids are printed)",
+        help=f"{TOKENIZER} (default: the one that `tokenize` used; without one, ids are printed)",
     )
     add("--split", choices=("train", "validation"), default="train", help="(default: train)")
-
-
-def _count(text: str) -> int:
-    """81250, 81,250, 81_250 or 8.125e4."""
-    has_commas = re.fullmatch(r"\d{1,3}(,\d{3})+", text)
-    number = parse_number(text.replace(",", "") if has_commas else text)
-    if isinstance(number, int) and number >= 0:
-        return number
-    raise argparse.ArgumentTypeError(f"must be a whole number that is not negative, not {text!r}")
-
-
-def _positive(text: str) -> int:
-    if (number := _count(text)) == 0:
-        raise argparse.ArgumentTypeError("must be at least 1, not 0")
-    return number
 
 
 def _rows(text: str) -> slice:
     first, colon, stop = text.partition(":")
     if not colon:
-        return slice(_count(first), _count(first) + 1)
-    rows = slice(_count(first or "0"), _count(stop) if stop else None)
+        return slice(count(first), count(first) + 1)
+    rows = slice(count(first or "0"), count(stop) if stop else None)
     if rows.stop is not None and rows.stop <= rows.start:
         raise argparse.ArgumentTypeError(f"{text} is no row: A:B is the rows A to B - 1")
     return rows

@@ -41,7 +41,7 @@ class LocalStore:
                 if not stat.S_ISREG(status.st_mode):
                     raise TokenFileError(f"{path} is not a regular file. Name a token file.")
                 os.set_blocking(descriptor, True)
-                yield _LocalFile(descriptor, status.st_size)
+                yield _LocalFile(descriptor, status)
             finally:
                 os.close(descriptor)
 
@@ -54,8 +54,9 @@ class LocalStore:
 
 
 class _LocalFile:
-    def __init__(self, descriptor: int, size_bytes: int) -> None:
-        self._descriptor, self.size_bytes = descriptor, size_bytes
+    def __init__(self, descriptor: int, status: os.stat_result) -> None:
+        self._descriptor, self.size_bytes = descriptor, status.st_size
+        self.version: Hashable = status.st_mtime_ns
 
     def read(self, offset: int, num_bytes: int) -> bytes:
         parts, stop = [], min(offset + num_bytes, self.size_bytes)
