@@ -1,0 +1,1 @@
+"""Servers on loopback for the tests, the benchmark and the soak. They need only Python."""
