@@ -2,32 +2,57 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
+# For each size of an element, a dtype that NumPy has too.
+_PLAIN_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.cdouble}
+
 
 def checked_device(device: str | int | torch.device) -> torch.device:
-    """`device` with its index, so that every thread means the caller's current GPU by "cuda"."""
+    """`device` with its index, so that "cuda" or "xpu" is the caller's device in every thread."""
     try:
         target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device must be one of torch's, not {device!r}: {error}") from None
-    if target.type != "cuda":
-        return target
-    if not torch.cuda.is_available():
+    if target.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f'device is {device!r}, but torch sees no GPU here. Pass device="cpu".')
-    return torch.device("cuda", torch.cuda.current_device()) if target.index is None else target
+    if target.index is None and _is_accelerator(target):
+        return torch.device(target.type, torch.accelerator.current_device_index())
+    return target
+
+
+def _is_accelerator(device: torch.device) -> bool:
+    if device.type == "cpu" or not torch.accelerator.is_available():
+        return False
+    return torch.accelerator.current_accelerator() == torch.device(device.type)
 
 
 def to_device(data: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy to CUDA runs on the current stream. torch keeps its pinned buffer until it is done."""
     tensor = data if isinstance(data, torch.Tensor) else torch.from_numpy(data)
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    if device.type != "cuda" or tensor.device.type != "cpu":
+        return tensor.to(device)
+    if not tensor.is_pinned():
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        copy_to_host(tensor, pinned)
+        tensor = pinned
+    return tensor.to(device, non_blocking=True)
+
+
+def copy_to_host(source: torch.Tensor, target: torch.Tensor) -> None:
+    """By NumPy where it can, because torch's copy would start an OpenMP team for this thread."""
+    source, plain = source.detach(), _PLAIN_DTYPES[source.element_size()]
+    if source.device.type == "cpu" and type(source) is torch.Tensor:
+        values = source.resolve_conj().resolve_neg().view(plain).numpy()
+        np.copyto(target.view(plain).numpy(), values)
+    else:
+        target.copy_(source)
 
 
 class SideStream:
@@ -35,16 +60,30 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        current_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self._gpu = device.index if device.type == "cuda" else current_gpu
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.forget_pauses()
+
+    def forget_pauses(self) -> None:
+        """In a forked child, the lock may belong to a thread that is not there."""
         self._lock = threading.RLock()  # held by whoever may use the device
         self._num_pauses = 0
 
-    def enter_thread(self) -> None:
-        """A new thread starts on GPU 0, where it would make a context."""
-        if self._gpu is not None:
-            torch.cuda.set_device(self._gpu)
+    def thread_set_up(self) -> Callable[[], None]:
+        """Call this in the trainer's thread, and its result in a new one, which starts on GPU 0."""
+        if _is_accelerator(self._device):
+            return partial(torch.accelerator.set_device_index, self._device.index)
+        # A user's iterable may compute on the trainer's GPU. But choosing a GPU makes a context on
+        # it, and GPU 0 is current also for every trainer that has not chosen its own yet.
+        if torch.cuda.is_initialized() and (index := torch.cuda.current_device()) != 0:
+            return partial(torch.cuda.set_device, index)
+        return lambda: None
+
+    def host_memory(self, num_bytes: int) -> NDArray[np.uint8]:
+        """Memory from which `move` needs no further copy on the host: for CUDA, it is pinned."""
+        if self._stream is None:
+            return np.empty(num_bytes, np.uint8)
+        with self.unpaused():
+            return torch.empty(num_bytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -77,7 +116,7 @@ class SideStream:
             self._num_pauses = count
 
     def move(self, data: NDArray[Any] | torch.Tensor) -> torch.Tensor:
-        """The result is complete after `wait`."""
+        """The result is complete after `wait`. Until then, leave `data` as it is."""
         if self._stream is None:
             return to_device(data, self._device)
         with torch.cuda.stream(self._stream):

@@ -1,6 +1,7 @@
 """Every private or version-bound call to torch, so that a new release breaks one file at most."""
 
 import os
+import uuid
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,9 @@ def flattened(mesh: "DeviceMesh") -> "DeviceMesh":
 
 def root_of(mesh: "DeviceMesh") -> "DeviceMesh":
     """The mesh that `mesh` is a slice of, or `mesh` itself."""
-    return mesh._get_root_mesh()
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return dist.device_mesh._mesh_resources.get_root_mesh(mesh)  # older releases, such as 2.6
 
 
 def job_has_store() -> bool:
@@ -32,7 +35,12 @@ def connect_to_job_store() -> dist.Store:
     when NCCL sets up. That rank may in turn be waiting for the request.
     """
     store = _job_store()
-    return dist.TCPStore(store.host, store.port) if isinstance(store, dist.TCPStore) else store
+    if isinstance(store, dist.TCPStore):
+        store = dist.TCPStore(store.host, store.port)
+    # Jobs may share a server under prefixes, which torch does not tell. A name stands in for them.
+    prefixed = dist.distributed_c10d._get_default_store()
+    name = prefixed.compare_set("pipeline_data/job", "", uuid.uuid4().hex[:12])
+    return dist.PrefixStore(name.decode(), store)
 
 
 def job_store_host() -> str | None:

@@ -15,6 +15,7 @@ send: the receipt shows that a send has arrived.
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from enum import IntEnum
@@ -26,7 +27,8 @@ import torch.distributed as dist
 
 from ..errors import ExchangeError, TokenFileError
 from ..tokens.compact import Bytes
-from .network import connecting
+from .group_store import Patience
+from .network import CONNECTING_SECONDS, connecting
 from .settings import Settings
 
 _HEADER, _BYTES, _RECEIPT, _NEVER_SENT = range(4)  # tags
@@ -45,25 +47,27 @@ class _Status(IntEnum):
 class Exchange:
     """Connections to the other PP ranks, which must all make theirs now, with the same `store`."""
 
-    def __init__(self, store: dist.Store, settings: Settings, *, serves: bool = False) -> None:
+    def __init__(
+        self, store: dist.Store, settings: Settings, patience: Patience, *, serves: bool = False
+    ) -> None:
         """A rank that `serves` sends its parts, and is sent none."""
         self._rank, self._size = settings.topology.pp_rank, settings.topology.pp_size
-        self._timeout = timedelta(milliseconds=round(1000 * settings.timeout))  # gloo's unit
-        self._header_timeout = self._timeout
+        self._timeout = self._header_timeout = timedelta(seconds=CONNECTING_SECONDS)
         self._peers = [peer for peer in range(self._size) if peer != self._rank]
         self._lost: set[int] = set()
-        self._awaited: int | None = None
+        self.awaited: int | None = None  # the peer for which this rank is waiting
+        self.waits: Counter[int] = Counter()  # the milliseconds for each peer, in the last round
         self._has_timed_out = False
         self._sends: list[Any] = []  # kept until they have arrived, because dropping one cancels it
         self._servers: set[int] = set()
         self.traffic: dict[str, int] = {}  # the bytes of the last round
-        with connecting(store, self._rank, self._size) as self._group:
+        with connecting(store, self._rank, self._size, patience) as self._group:
             greetings = self.share(_GREETING, [np.array([serves], np.uint8)] * self._size) or []
         self._servers = {peer for peer in self._peers if greetings[peer][0]}
         # A background thread waits for a header without a limit, because the sender's trainer may
         # be evaluating for an hour. The timeout then applies to this rank's trainer instead.
-        if settings.prefetch or serves:
-            self._header_timeout = _FOREVER
+        self._timeout = timedelta(milliseconds=round(1000 * settings.timeout))  # gloo's unit
+        self._header_timeout = _FOREVER if settings.prefetch or serves else self._timeout
 
     @contextlib.contextmanager
     def reporting_errors(self, step: int, *, of_token_files: bool = False) -> Iterator[None]:
@@ -121,10 +125,10 @@ class Exchange:
                 f"PP rank {', '.join(map(str, sorted(self._lost)))} has died, or has closed or "
                 "rewound its loader. Look for the first error in its log."
             )
-        if self._awaited is None:
+        if self.awaited is None:
             return None
         return (
-            f"PP rank {self._awaited} has not answered within the timeout. It is stopped, slow to "
+            f"PP rank {self.awaited} has not answered within the timeout. It is stopped, slow to "
             "load, or has left its loop. Look at its log, or raise timeout. A stage that never "
             "asks for data must call serve()."
         )
@@ -143,6 +147,7 @@ class Exchange:
         self, step: int, status: int, parts: Sequence[Bytes]
     ) -> tuple[dict[int, list[int]], dict[int, Bytes]]:
         """The headers and the bytes that have arrived. It goes on with the ranks that are left."""
+        self.waits.clear()
         own = {p: np.array([step, status, parts[p].nbytes], "<i8") for p in self._peers}
         outgoing = {peer: header.view(np.uint8) for peer, header in own.items()}
         arrived = self._transfer(_HEADER, outgoing, dict.fromkeys(own, 24), self._header_timeout)
@@ -178,7 +183,7 @@ class Exchange:
     def _wait(self, peer: int, works: Sequence[Any], timeout: timedelta) -> bool:
         if self._has_timed_out:  # a timeout closes all connections, so do not blame this peer
             return False
-        self._awaited, start_time = peer, time.monotonic()
+        self.awaited, start_time = peer, time.monotonic()
         try:
             for work in works:
                 work.wait(timeout)
@@ -187,7 +192,8 @@ class Exchange:
             if not self._has_timed_out:
                 self._lost.add(peer)
             return False
-        self._awaited = None
+        self.awaited = None
+        self.waits[peer] += round(1000 * (time.monotonic() - start_time))
         return True
 
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from .. import _checks
+from .. import _checks, _world
 from ..errors import ExchangeError
 
 _LONGEST_PAUSE_SECONDS = 0.05
+_POLLS_PER_SECOND = 10_000  # of all ranks together, which one server must answer
 
 
 @dataclass
@@ -35,10 +36,10 @@ class Patience:
 
 def polls() -> Iterator[None]:
     """An endless loop with growing pauses. `store.wait` is no substitute: nothing interrupts it."""
-    pause = 0.0003
+    pause, longest = 0.0003, max(_LONGEST_PAUSE_SECONDS, _world.size() / _POLLS_PER_SECOND)
     while True:
         yield
-        time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_SECONDS))
+        time.sleep(pause := min(1.5 * pause, longest))
 
 
 class GroupStore:

@@ -153,6 +153,8 @@ class Loop:
         stage = Stage.CLOSED if self.state.stage is Stage.CLOSED else stage
         self.state = self.state._replace(stage=stage, current=None)
         if self._run:
+            if os.getpid() != self._pid:
+                self.side_stream.forget_pauses()
             with self.side_stream.pause_lifted():
                 if self._run.prefetcher.stop(patience) and self._finalizer:
                     self._finalizer.detach()

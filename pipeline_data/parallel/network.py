@@ -12,18 +12,19 @@ import torch.distributed as dist
 from .. import _torch_internals
 from ..errors import ExchangeError
 from . import interfaces
-from .group_store import polls
+from .group_store import Patience, polls
 
 log = logging.getLogger(__name__)
 
-_STORE_SECONDS = 45
+CONNECTING_SECONDS = 45
+_GRACE_SECONDS = 2  # for which a rank that is being stopped still waits for a peer's key
 _GLOO_SECONDS = 8  # gloo waits up to five times as long for a peer that cannot reach this rank
 
 
 @contextlib.contextmanager
-def connecting(store: dist.Store, rank: int, size: int) -> Iterator[Any]:
+def connecting(store: dist.Store, rank: int, size: int, patience: Patience) -> Iterator[Any]:
     """Gives the group. Hear from every peer within the block, after which its keys are deleted."""
-    keys = _OwnKeys(store)
+    keys = _OwnKeys(store, patience)
     try:
         yield _connect(keys, rank, size)
     except _Missing:
@@ -68,10 +69,10 @@ class _Missing(Exception):
 class _OwnKeys(dist.Store):
     """A view of a store that remembers which keys this rank sets, since gloo deletes none."""
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: dist.Store, patience: Patience) -> None:
         super().__init__()
-        self._store, self._keys = store, list[str]()
-        self._deadline = time.monotonic() + _STORE_SECONDS
+        self._store, self._patience, self._keys = store, patience, list[str]()
+        self._deadline = time.monotonic() + CONNECTING_SECONDS
 
     def set(self, key: str, value: Any) -> None:
         self._keys.append(key)
@@ -88,6 +89,8 @@ class _OwnKeys(dist.Store):
         for _poll in polls():
             if self.check(list(keys)):
                 return
+            if self._patience.is_cancelled:
+                self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
             if time.monotonic() > self._deadline:
                 raise _Missing
 

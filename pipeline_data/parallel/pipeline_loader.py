@@ -3,7 +3,7 @@
 import itertools
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -150,7 +150,7 @@ class PipelineLoader(Loader):
         if not (per_step is None or callable(per_step)):
             per_step = _checks.integer("per_step", per_step, 1)
         turn = self._begin(Turn(Way.MICRO_BATCHES, per_step, _checks.flag("repeat", repeat)))
-        micro_batches = _Calls(partial(self._next_micro_batch, turn))
+        micro_batches = _Calls(self._next_micro_batch, itertools.repeat(turn))
         turn.iterator = weakref.ref(micro_batches)
         self._start()
         return micro_batches
@@ -294,11 +294,9 @@ class PipelineLoader(Loader):
         }
 
 
-class _Calls(Iterator[StepBatch]):
-    """Unlike a generator, it goes on after an error, such as Ctrl-C, and after a loaded state."""
+class _Calls(map):  # type: ignore[type-arg]
+    """Unlike a generator, it goes on after an error, such as Ctrl-C, and after a loaded state.
 
-    def __init__(self, next_item: Callable[[], StepBatch]) -> None:
-        self._next_item = next_item
-
-    def __next__(self) -> StepBatch:
-        return self._next_item()
+    `map` runs no Python, in which Ctrl-C could lose a micro-batch that the state has counted.
+    The subclass allows weak references.
+    """

@@ -30,6 +30,7 @@ class Prefetcher(Generic[T]):
         self._items, self._depth, self._interrupt = items, depth, interrupt
         self._results: queue.SimpleQueue[T | BaseException | None] = queue.SimpleQueue()
         self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()  # makes room for one more each
+        self._next: T | BaseException | None = None
         self._is_stopped = False
         self._pid = os.getpid()
         self._clock: int | None = None  # of the thread's own processor time
@@ -47,14 +48,20 @@ class Prefetcher(Generic[T]):
     def is_ready(self) -> bool:
         return not self._results.empty()
 
-    def get(self, timeout: float) -> T | None:
-        """The next item, or None after the last. An error of `items` is raised in its turn.
+    def wait(self, timeout: float) -> bool:
+        """Whether `get` may be called, after waiting up to `timeout` seconds for the thread."""
+        if self._thread:
+            try:
+                self._next = self._results.get(timeout=timeout)
+            except queue.Empty:
+                return False
+        return True
 
-        After `timeout` seconds it raises `queue.Empty`.
-        """
+    def get(self) -> T | None:
+        """The next item, or None after the last. An error of `items` is raised in its turn."""
         if self._thread is None:
             return next(self._items, None)
-        result = self._results.get(timeout=timeout)
+        result, self._next = self._next, None
         self._taken.put(None)
         if isinstance(result, BaseException):
             raise result

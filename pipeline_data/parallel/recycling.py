@@ -6,6 +6,7 @@ than filling them.
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,8 @@ class BlockPool:
     finalizer. Instead `take` looks which of the last `size` blocks are free.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
+        self._allocate = allocate
         self._lent: deque[tuple[NDArray[np.uint8], weakref.ref[_Loan]]] = deque(maxlen=size)
 
     def take(self, num_bytes: int) -> NDArray[np.uint8]:
@@ -28,7 +30,7 @@ class BlockPool:
             memory, _ = self._lent[free[-1]]  # the latest, which is likeliest to be in the cache
             del self._lent[free[-1]]
         else:
-            memory = np.empty(num_bytes, np.uint8)
+            memory = self._allocate(num_bytes)
         loan = _Loan(memory)
         self._lent.append((memory, weakref.ref(loan)))
         return np.asarray(loan)

@@ -1,9 +1,12 @@
 """One stretch of prefetching: the ranks meet, connect, and then load step after step."""
 
+import contextlib
 import logging
-import queue
+import time
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +22,21 @@ from .settings import Settings
 log = logging.getLogger(__name__)
 
 _VERDICT_SECONDS = 5  # for a meeting whose time is up to find out who has not come
+_SLOW_SECONDS = 10  # a longer wait for a step is logged
+
+
+class _Activity(Enum):
+    MEETING = "waiting for other ranks to start their loops"
+    CONNECTING = "connecting to the other PP ranks"
+    LOADING = "loading its own data"
+
+
+_CURES = {
+    _Activity.MEETING: "Look for an error in the log of rank 0, which may host the job's store.",
+    _Activity.CONNECTING: "If none has died, set GLOO_SOCKET_IFNAME on every node to an interface "
+    "that joins the nodes.",
+    _Activity.LOADING: "Look at its storage, or raise timeout.",
+}
 
 
 class Loaded(NamedTuple):
@@ -63,48 +81,73 @@ class Run:
         *,
         serves: bool = False,
     ) -> None:
-        self._settings, self._rendezvous, self._side_stream = settings, rendezvous, side_stream
-        self._serves = serves
+        self._settings, self._rendezvous, self._serves = settings, rendezvous, serves
+        depth = 1 if serves else settings.prefetch
+        self._set_up_thread = side_stream.thread_set_up() if depth else lambda: None
         self._waits = _Waits(Patience(settings.timeout))
-        self._has_met = False
+        self._activity, self._loading_since = _Activity.MEETING, 0.0
         items = self._items(meeting, steps)
         self.prefetcher = Prefetcher(
-            self._served(items) if serves else items,
-            depth=1 if serves else settings.prefetch,
-            interrupt=self._waits.interrupt,
+            self._served(items) if serves else items, depth, self._waits.interrupt
         )
 
     def get(self, step: int) -> Loaded | None:
         """The next step, or None after the last. `timeout` counts from now."""
-        timeout = self._waits.patience.start().timeout
-        try:
-            try:
-                return self.prefetcher.get(timeout)
-            except queue.Empty:
-                if self._has_met:
-                    raise
-                return self.prefetcher.get(_VERDICT_SECONDS)
-        except queue.Empty:
-            blame = self._waits.exchange and self._waits.exchange.blame()
-            own = "this rank is still loading its own data. Look at its storage, or raise timeout."
-            message = f"Step {step:,} has not come in {timeout:g} s: {blame or own}"
-            raise ExchangeError(message) from None
+        timeout, start_time = self._waits.patience.start().timeout, time.monotonic()
+        slow = min(_SLOW_SECONDS, timeout / 2)
+        if self.prefetcher.wait(slow):
+            loaded = self.prefetcher.get()
+            if not self._settings.prefetch and (seconds := time.monotonic() - start_time) > slow:
+                log.warning("Step %d took %.1f s, mostly %s.", step, seconds, self._past(seconds))
+            return loaded
+        log.warning("Step %d has not come in %g s. This rank is %s.", step, slow, self._present())
+        if self.prefetcher.wait(timeout - slow) or (
+            self._activity is not _Activity.LOADING and self.prefetcher.wait(_VERDICT_SECONDS)
+        ):
+            return self.prefetcher.get()
+        blame = self._waits.exchange and self._waits.exchange.blame()
+        own = f"this rank is still {self._activity.value}. {_CURES[self._activity]}"
+        raise ExchangeError(f"Step {step:,} has not come in {timeout:g} s: {blame or own}")
+
+    def _present(self) -> str:
+        peer = self._waits.exchange.awaited if self._waits.exchange else None
+        return self._activity.value if peer is None else f"waiting for PP rank {peer}"
+
+    def _past(self, seconds: float) -> str:
+        """What a step that was loaded in the trainer's own thread has spent `seconds` on."""
+        waits = self._waits.exchange.waits if self._waits.exchange else Counter()
+        if time.monotonic() - self._loading_since < seconds / 2:
+            return _Activity.MEETING.value
+        if waits.total() / 1000 > seconds / 2:
+            return f"waiting for PP rank {waits.most_common(1)[0][0]}"
+        return _Activity.LOADING.value
 
     def _items(self, meeting: Meeting, steps: Callable[[Exchange | None], Steps]) -> Steps:
-        self._side_stream.enter_thread()
-        self._rendezvous.meet(meeting, self._waits.patience)
+        self._set_up_thread()
         if self._settings.exchanges:
-            # Nothing can cancel gloo's connecting. So the PP ranks first promise to go through
-            # with it, which a rank that is being stopped does not.
-            name = f"{meeting.name}-connect"
-            promise = Meeting(name, meeting.purpose, {}, awaits_other_pipelines=False)
-            self._rendezvous.meet(promise, self._waits.patience)
-            self._waits.exchange = Exchange(
-                self._rendezvous.pipeline_store(name), self._settings, serves=self._serves
-            )
-        self._has_met = True
+            self._meet_and_connect(meeting)
+        else:
+            self._rendezvous.meet(meeting, self._waits.patience)
+        self._activity, self._loading_since = _Activity.LOADING, time.monotonic()
         if not self._waits.patience.is_cancelled:
             yield from steps(self._waits.exchange)
+
+    def _meet_and_connect(self, meeting: Meeting) -> None:
+        # Nothing can cancel gloo's connecting. So the PP ranks first promise to go through with
+        # it. A rank that has failed or is being stopped refuses, and then its peers do not wait.
+        name, patience = f"{meeting.name}-connect", self._waits.patience
+        promise = Meeting(name, meeting.purpose, {}, awaits_other_pipelines=False)
+        try:
+            self._rendezvous.meet(meeting, patience)
+        except ExchangeError:
+            patience.is_cancelled = True
+            with contextlib.suppress(ExchangeError):
+                self._rendezvous.meet(promise, patience)
+            raise
+        store = self._rendezvous.pipeline_store(name)
+        self._rendezvous.meet(promise, patience)
+        self._activity = _Activity.CONNECTING
+        self._waits.exchange = Exchange(store, self._settings, patience, serves=self._serves)
 
     def _served(self, items: Steps) -> Steps:
         """No trainer gets an error from here, so it is logged. The peers raise it too."""

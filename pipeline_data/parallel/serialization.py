@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._devices import copy_to_host
 from ..tokens.compact import Bytes
 
 _ALIGNMENT = 64
@@ -70,7 +71,7 @@ def _describe(name: str, value: Any, tensor_bytes: list[Bytes]) -> Any:
         return value
     if isinstance(value, torch.Tensor) and _is_dense(value):
         data = np.empty(value.numel() * value.element_size(), np.uint8)
-        _as_tensor(data, value.dtype, value.shape).copy_(value.detach())
+        copy_to_host(value, _as_tensor(data, value.dtype, value.shape))
         tensor_bytes.append(data)
         return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape)]
     if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):

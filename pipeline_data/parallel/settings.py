@@ -11,6 +11,7 @@ from .._devices import checked_device
 from ..ownership import mpipe_owned_micros
 from .topology import Topology, checked_topology
 
+_MOST_PREFETCHED = 1024  # steps, each of which is held in memory
 _LONGEST_TIMEOUT = 10**8  # seconds; the clocks of gloo and of Python's locks overflow near 10**10
 
 
@@ -37,7 +38,7 @@ class Settings:
             checked_topology(topology),
             _checks.one_of("ownership", ownership, ("full", "min", "replicated")),
             checked_device(device),
-            _checks.integer("prefetch", prefetch),
+            _checks.integer("prefetch", prefetch, 0, _MOST_PREFETCHED),
             _checks.amount("timeout", timeout),
         )
         if not 0.001 <= settings.timeout <= _LONGEST_TIMEOUT:

@@ -51,7 +51,7 @@ class StepReader:
     def steps(
         self, steps: Iterable[int], side_stream: SideStream, exchange: Exchange | None
     ) -> Steps:
-        blocks = BlockPool(self.settings.prefetch + 4)
+        blocks = BlockPool(self.settings.prefetch + 4, side_stream.host_memory)
         for step in steps:
             yield self._load(step, side_stream, exchange, blocks)
 

@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+import logging
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -18,6 +19,8 @@ from .loop import Loop, Stage
 from .settings import Settings
 from .topology import Topology
 from .transposed_pass import Pass, Snapshot
+
+log = logging.getLogger(__name__)
 
 MicroBatches = list[dict[str, Any]]
 
@@ -105,6 +108,7 @@ class TransposedLoader(Loader):
         if self._source is not _NOTHING:
             self._source.load_state_dict(copy.deepcopy(snapshot.iterable_state))
         self._loop.move(Stage.LOADED, step, snapshot)
+        log.info("Resuming at step %d.", step)
 
     def _steps(self) -> Iterator[MicroBatches]:
         loop = self._loop
@@ -131,28 +135,34 @@ class TransposedLoader(Loader):
                 "This loader has failed, and lost its place in the iterable. "
                 "Load a state on every rank, or make a new loader."
             )
-        if stage is Stage.LOADED and snapshot.was_cut_short:
-            # The iterable would resume in mid-pass, where the unbroken run started a new pass.
-            # An iterator that is thrown away uses up its loaded state.
-            iter(self._source)
-        # The iterator is made before the exchange, so that workers it forks inherit no connection.
+        # After Ctrl-C in here, a loaded state of the iterable may be used up.
+        loop.stop(Stage.FAILED)
+        try:
+            if stage is Stage.LOADED and snapshot.was_cut_short:
+                # The iterable would resume in mid-pass, where the unbroken run started a new pass.
+                # An iterator that is thrown away uses up its loaded state.
+                iter(self._source)
+            # It is made before the exchange, so that workers it forks inherit no connection.
+            iterator = iter(self._source)
+        except Exception:
+            loop.stop(stage)
+            raise
         self._pass = Pass(
             self._source,
-            iter(self._source),
+            iterator,
             step,
             loop.settings,
             self.micro_batch_num,
             self.routes,
             loop.side_stream,
         )
-        loop.move(Stage.IDLE, step, self._pass.snapshot())
+        loop.move(Stage.FAILED, step, self._pass.snapshot())
         loop.start(self._pass.steps, inspection.base_claims(self._source, "epoch"))
         return self._pass
 
     def _leave_pass(self) -> None:
-        self._loop.stop(
-            Stage.FAILED, patience=self.timeout
-        )  # until the iterable is known to be free
+        # The stage is FAILED until the iterable is known to be free.
+        self._loop.stop(Stage.FAILED, patience=self.timeout)
         if self._pass and self._pass.is_loading:
             raise ExchangeError("The iterable is still busy with an earlier step. Make a new one.")
         self._loop.stop(Stage.IDLE)

@@ -1,10 +1,12 @@
 """A distributed sampler that starts at any sample of any epoch."""
 
-from collections.abc import Sized
+import warnings
+from collections.abc import Iterator, Sized
 
 import torch
 
 from .. import _checks
+from .._states import State
 from ..order.permutation import Permutation
 from .seekable import EpochOrder, IndexStream, SeekableSampler, size_of
 
@@ -75,6 +77,36 @@ class StatelessResumableDistributedSampler(SeekableSampler):
             has_epochs=num_samples is None,
         )
         super().__init__(stream, {name: getattr(self, name) for name in settings})
+        self._has_given_tail = self._has_warned = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that the next iteration yields."""
+        super().set_epoch(epoch)
+        self._has_given_tail = False
+
+    def load_state_dict(self, state: State) -> None:
+        """Make the next iteration go on from `state`, unless `set_epoch` names a later epoch."""
+        super().load_state_dict(state)
+        self._has_given_tail = False
+
+    def __iter__(self) -> Iterator[int]:
+        indices = super().__iter__()
+        is_tail = self.num_samples is None and len(self) < self.per_rank_len_per_epoch
+        return self._tail(indices) if is_tail else indices
+
+    def _tail(self, indices: Iterator[int]) -> Iterator[int]:
+        """The rest of the epoch in which the offset lies."""
+        if self._has_given_tail and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"This sampler is looped over again without set_epoch, so it repeats only the last "
+                f"{len(self):,} of its epoch's {self.per_rank_len_per_epoch:,} samples, those from "
+                f"start_global_offset_samples on. Call set_epoch({self.epoch + 1}) before this "
+                "loop, or pass num_samples to run across epochs.",
+                stacklevel=2,
+            )
+        yield from indices
+        self._has_given_tail = True
 
     def _positions(self, epoch: int) -> range:
         offset, length = self.start_global_offset_samples, self.per_rank_len_per_epoch

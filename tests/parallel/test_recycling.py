@@ -6,6 +6,10 @@ from pipeline_data.parallel.recycling import BlockPool
 from pipeline_data.tokens.batch import empty_batch
 
 
+def fresh(num_bytes):
+    return np.empty(num_bytes, np.uint8)
+
+
 @pytest.mark.parametrize(
     "keep",
     [
@@ -18,7 +22,7 @@ from pipeline_data.tokens.batch import empty_batch
     ids=["array", "view", "memoryview", "tensor", "storage"],
 )
 def test_memory_is_lent_again_only_when_nothing_refers_to_it(keep):
-    pool = BlockPool(4)
+    pool = BlockPool(4, fresh)
 
     def targets():
         return empty_batch(2, 8, ("input_ids", "targets"), pool.take).targets
@@ -33,11 +37,11 @@ def test_memory_is_lent_again_only_when_nothing_refers_to_it(keep):
 
 
 def test_a_block_has_the_size_asked_for_whatever_is_spare():
-    pool = BlockPool(4)
+    pool = BlockPool(4, fresh)
     assert [len(pool.take(size)) for size in (8, 64, 64, 8)] == [8, 64, 64, 8]
 
 
 def test_a_block_outlives_its_pool():
-    block = BlockPool(4).take(2**20)
+    block = BlockPool(4, fresh).take(2**20)
     block[:] = 7
     assert not np.shares_memory(block, np.zeros(2**20, np.uint8)) and (block == 7).all()
