@@ -1,6 +1,8 @@
 """Real processes in a gloo world on loopback, which run the functions that a test hands them."""
 
+import contextlib
 import functools
+import logging.handlers
 import multiprocessing
 import os
 import time
@@ -18,12 +20,14 @@ CONTEXT.set_forkserver_preload([__name__, "torch.distributed.pipelining", "pytes
 
 
 class Ranks:
-    def __init__(self, size):
-        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    def __init__(self, size, *, join=True):
+        """Without `join`, they are in no process group yet."""
+        self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._pipes, self.processes = [], []
         for rank in range(size):
             pipe, their_end = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(their_end, self._store.port, rank, size))
+            port = self.store.port if join else None
+            process = CONTEXT.Process(target=_serve, args=(their_end, port, rank, size))
             process.start()
             their_end.close()
             self._pipes.append(pipe)
@@ -46,6 +50,12 @@ class Ranks:
             raise
         return results
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
     def close(self):
         while self.processes:
             process = self.processes.pop()
@@ -56,9 +66,11 @@ class Ranks:
 def _serve(pipe, port, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    store = dist.TCPStore("127.0.0.1", port)
-    timeout = timedelta(seconds=60)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    os.environ["RANK"] = str(rank)
+    if port:
+        store = dist.TCPStore("127.0.0.1", port)
+        timeout = timedelta(seconds=60)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     while True:
         function, arguments = pipe.recv()
         try:
@@ -74,3 +86,15 @@ def mesh_of(**sizes):
 
 def topology_of(**sizes):
     return Topology.from_mesh(mesh_of(**sizes))
+
+
+@contextlib.contextmanager
+def logged():
+    """Gives a function that lists the package's messages so far. A rank has no `caplog`."""
+    logger, handler = logging.getLogger("pipeline_data"), logging.handlers.BufferingHandler(1000)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield lambda: [record.getMessage() for record in handler.buffer]
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,1 @@
+"""Trains random recipes on random layouts under random faults, and checks every batch."""
