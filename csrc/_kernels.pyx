@@ -17,7 +17,7 @@ from libc.stdint cimport (
     uint32_t,
     uint64_t,
 )
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcpy, memmove, memset
 
 
@@ -45,6 +45,13 @@ include "marks.pxi"
 include "assemble.pxi"
 include "segments.pxi"
 include "descriptors.pxi"
+include "files.pxi"
+include "threads.pxi"
 include "convert.pxi"
+include "masks.pxi"
 include "read.pxi"
+include "reader.pxi"
+include "document_ends.pxi"
+include "packing.pxi"
+include "document_rows.pxi"
 include "shortcut.pxi"

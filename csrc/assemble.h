@@ -16,6 +16,7 @@ typedef struct {
     int64_t seq_len;
     int64_t delimiter; /* -1: none */
     int lookahead;     /* position i ends a segment if window[i + lookahead] is the delimiter */
+    int64_t follower;  /* unless this is -1, window[i + 1] must also be this token */
     int ignore_boundary_targets;
 } Row;
 
@@ -163,6 +164,11 @@ AVX2_INLINE Progress assemble_blocks(const Row row, const char *window, const in
         if (_mm256_testz_si256(any_end, has_delimiter)) {
             number_inner_block(&row, &at);
         } else {
+            for (int i = 0; row.follower >= 0 && i < BLOCK / 8; i++) {
+                const __m256i next = eight_tokens_as_int32(inputs + (8 * i + 1) * width, width);
+                const __m256i follower = _mm256_set1_epi32((int32_t)row.follower);
+                is_end[i] = _mm256_and_si256(is_end[i], _mm256_cmpeq_epi32(next, follower));
+            }
             number_block_with_ends(&row, is_end, &at);
         }
     }

@@ -12,6 +12,7 @@ cdef extern from "assemble.h" nogil:
         int64_t seq_len
         int64_t delimiter
         bint lookahead
+        int64_t follower
         bint ignore_boundary_targets
 
     ctypedef struct Progress:
@@ -79,6 +80,8 @@ cdef uint32_t assemble_portably(Row row, const token_t* window, Progress at) noe
         memset(row.segment_ends + start // 8, 0, (row.seq_len - start + 7) // 8)
     while start < row.seq_len:
         end = find_delimiter(window + row.lookahead, start, row.seq_len, row.delimiter)
+        while end < row.seq_len and 0 <= row.follower != window[end + 1]:
+            end = find_delimiter(window + row.lookahead, end + 1, row.seq_len, row.delimiter)
         stop = min(end + 1, row.seq_len)
         if row.segment_ids:
             for i in range(start, stop):
@@ -128,10 +131,21 @@ cdef uint32_t assemble_by_ends(
 
 
 cdef void drop_targets(int64_t* targets, const uint8_t* no_target, int64_t seq_len) noexcept nogil:
-    cdef int64_t i = next_bit(no_target, 0, seq_len)
-    while i < seq_len:
-        targets[i] = IGNORED_TARGET
-        i = next_bit(no_target, i + 1, seq_len)
+    """Masks and padding come in long runs, so it looks at 64 positions at a time."""
+    cdef int64_t i, first
+    cdef uint64_t word
+    for first in range(0, seq_len - 63, 64):
+        memcpy(&word, no_target + first // 8, sizeof(word))
+        if word == ~0ULL:
+            for i in range(64):
+                targets[first + i] = IGNORED_TARGET
+            continue
+        while word:
+            targets[first + lowest_bit(word)] = IGNORED_TARGET
+            word &= word - 1
+    for i in range(seq_len // 64 * 64, seq_len):
+        if no_target[i >> 3] >> (i & 7) & 1:
+            targets[i] = IGNORED_TARGET
 
 
 cdef void complete_marks(Row row, const uint8_t* marks, bint by_delimiter) noexcept nogil:
@@ -194,8 +208,8 @@ cdef class Assembly:
         self,
         Py_ssize_t num_rows,
         int64_t seq_len,
-        int64_t delimiter,
-        bint delimiter_opens,
+        int64_t eot_token_id,
+        int64_t bos_token_id,
         bint ignore_boundary_targets,
         input_ids,
         targets,
@@ -205,7 +219,8 @@ cdef class Assembly:
     ):
         require(num_rows >= 0, "num_rows must not be negative")
         require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
-        require(-1 <= delimiter <= <int64_t>UINT32_MAX, "the delimiter must be a token id or -1")
+        require(min(eot_token_id, bos_token_id) >= -1, "a delimiter must be a token id or -1")
+        require(max(eot_token_id, bos_token_id) <= <int64_t>UINT32_MAX, "a delimiter is too large")
         self.num_rows = num_rows
         self.input_ids = hold_output(input_ids, sizeof(int64_t), num_rows, seq_len)
         self.targets = hold_output(targets, sizeof(int64_t), num_rows, seq_len)
@@ -219,8 +234,9 @@ cdef class Assembly:
             <int64_t*>self.position_ids.view.buf,
             <uint8_t*>self.marks.view.buf,
             seq_len,
-            delimiter,
-            delimiter_opens,
+            bos_token_id if eot_token_id < 0 else eot_token_id,
+            eot_token_id < 0,
+            -1 if eot_token_id < 0 else bos_token_id,
             ignore_boundary_targets,
         )
 

@@ -1,11 +1,10 @@
-# The process's open token files: a ring of bounded size, shared by all readers and threads.
+# The process's open files: a ring of bounded size, shared by all readers and threads.
 #
 # A file is pinned while a thread reads it, and a pinned file is never closed.
 
 from libc.errno cimport EINTR, EMFILE, errno
 from posix.fcntl cimport F_SETFL, O_CLOEXEC, O_NONBLOCK, O_RDONLY, fcntl, open as open_path
 from posix.resource cimport RLIMIT_NOFILE, getrlimit, rlimit
-from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close, pread
 
 
@@ -20,6 +19,8 @@ cdef extern from "<pthread.h>" nogil:
     )
 
 cdef extern from "linux_io.h" nogil:
+    int size_and_time(int descriptor, int64_t* size_bytes, uint64_t* nanoseconds)
+    bint is_memory_file_system(int descriptor)
     void expect_random_reads(int descriptor)
     void expect_read(int descriptor, int64_t num_bytes, int64_t offset_bytes)
     bint read_if_cached(int descriptor, void* to, int64_t num_bytes, int64_t offset_bytes)
@@ -36,6 +37,10 @@ cdef enum Outcome:  # positive outcomes are values of errno
     BAD_PLACE = -4
     NOT_CACHED = -5
     NO_MEMORY = -6
+    TOUCHED = -7  # its size or its time is not what it was when it was first opened
+    BAD_MASK = -8
+    BAD_INDEX = -9
+    NOT_FETCHED = -10
 
 cdef struct File:
     const char* path
@@ -47,9 +52,15 @@ cdef struct File:
     int item_bytes
     bint is_swapped
     uint64_t id_limit
+    bint is_remote  # Python fetches its bytes
+    File* mask  # or NULL
+    bint has_time
+    uint64_t time  # of its last change
+    bint is_in_memory
     int slot  # in the ring, or -1
     int descriptor
     int pins
+    bint is_stale  # the descriptor is to be closed as soon as it is not pinned
 
 cdef pthread_mutex_t ring_lock
 cdef File* ring[MAX_OPEN_FILES]
@@ -95,21 +106,38 @@ cdef int read_fully(int descriptor, void* to, int64_t num_bytes, int64_t offset)
     return OK
 
 
-cdef int check_unchanged(const File* file, int descriptor) noexcept nogil:
-    cdef struct_stat status
+cdef int check_unchanged(File* file, int descriptor) noexcept nogil:
+    """For a new descriptor. The time is first noted here, since each node may have its own copy."""
     cdef uint8_t head[MAX_HEAD_BYTES]
-    cdef int outcome
-    if fstat(descriptor, &status) != 0:
+    cdef int64_t size_bytes
+    cdef uint64_t time
+    if size_and_time(descriptor, &size_bytes, &time) != 0:
         return errno
-    if status.st_size != file.size_bytes:
+    if size_bytes != file.size_bytes:
         return CHANGED
-    outcome = read_fully(descriptor, head, file.head_bytes, file.header_bytes)
-    if outcome == OK and checksum_of(head, file.head_bytes) != file.head_checksum:
+    cdef int outcome = read_fully(descriptor, head, file.head_bytes, file.header_bytes)
+    if outcome != OK:
+        return outcome
+    if checksum_of(head, file.head_bytes) != file.head_checksum:
         return CHANGED
-    return outcome
+    if not file.has_time:
+        file.is_in_memory = is_memory_file_system(descriptor)
+        lock_ring()
+        file.time, file.has_time = time, True
+        unlock_ring()
+    return OK if time == file.time else TOUCHED
 
 
-cdef int open_unchanged(const File* file, int* descriptor) noexcept nogil:
+cdef int check_untouched(const File* file, int descriptor) noexcept nogil:
+    """For after reading: a file that was overwritten in place keeps its descriptor."""
+    cdef int64_t size_bytes
+    cdef uint64_t time
+    if size_and_time(descriptor, &size_bytes, &time) != 0:
+        return errno
+    return OK if size_bytes == file.size_bytes and time == file.time else TOUCHED
+
+
+cdef int open_unchanged(File* file, int* descriptor) noexcept nogil:
     cdef int outcome
     while True:
         # O_NONBLOCK keeps a pipe in the file's place from hanging us.
@@ -132,7 +160,7 @@ cdef int vacate(int slot) noexcept nogil:
     if not file:
         return -1
     ring[slot] = NULL
-    file.slot = -1
+    file.slot, file.is_stale = -1, False
     return file.descriptor
 
 
@@ -182,7 +210,7 @@ cdef int acquire(File* file, int* descriptor) noexcept nogil:
     cdef int outcome, evicted = -1
     cdef bint is_open
     lock_ring()
-    is_open = file.slot >= 0
+    is_open = file.slot >= 0 and not file.is_stale
     if is_open:
         file.pins += 1
         descriptor[0] = file.descriptor
@@ -209,16 +237,22 @@ cdef void release(File* file, int descriptor) noexcept nogil:
     is_kept = file.slot >= 0 and file.descriptor == descriptor
     if is_kept:
         file.pins -= 1
+        if file.is_stale and file.pins == 0:
+            vacate(file.slot)
+            is_kept = False
     unlock_ring()
     if not is_kept:
         close(descriptor)
 
 
 cdef void forget(File* file) noexcept nogil:
-    """Close a file that no thread can read any more."""
-    cdef int descriptor
+    """Close a file's descriptor, as soon as no thread reads from it."""
+    cdef int descriptor = -1
     lock_ring()
-    descriptor = vacate(file.slot) if file.slot >= 0 else -1
+    if file.slot >= 0 and file.pins:
+        file.is_stale = True
+    elif file.slot >= 0:
+        descriptor = vacate(file.slot)
     unlock_ring()
     if descriptor >= 0:
         close(descriptor)

@@ -4,10 +4,10 @@
 #     no_target   a bit for each position: its target is -100
 #     has_ends    1 if `ends` decides the segments, 0 if the delimiter does
 #
-# So marks that are all zero change nothing. tokens/marks.py has the same layout as a dtype.
+# So marks that are all zero change nothing. tokens/marks.py has the same layout.
 
 cdef extern from * nogil:
-    int lowest_bit "__builtin_ctz" (unsigned int bits)
+    int lowest_bit "__builtin_ctzll" (unsigned long long bits)
 
 
 cdef inline int64_t plane_bytes(int64_t seq_len) noexcept nogil:

@@ -4,9 +4,12 @@
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 
 
-cdef struct SourceEntry:
+cdef struct Leaf:  # a source that a stretch draws from
+    int64_t source
     uint64_t key
     int64_t num_rows
+    int64_t unit_rows  # rows that stay together when a pass is shuffled
+    int64_t carried  # turns the tree's count into the rows gone through, earlier passes included
 
 cdef struct Stretch:  # steps with one batch size and one mixture
     int64_t start_step
@@ -14,7 +17,8 @@ cdef struct Stretch:  # steps with one batch size and one mixture
     int64_t batch_size
     const Node* nodes
     int64_t root
-    const int64_t* carried  # turns the tree's count for a source into its draws
+    const Leaf* leaves
+    int64_t num_leaves
 
 
 cdef inline bint is_int_up_to(number, int64_t most) except -1:
@@ -50,45 +54,39 @@ cdef array plain_rows(rows, int64_t batch_size):
 cdef class Schedule:
     """The tables of one stream, checked once so that each call can use them directly.
 
-    `sources` has a row of (key, num_rows) for each source. Each of `stretches` is
-    (start_step, first_sample, batch_size, tree, carried), by rising step.
+    Each of `stretches` is (start_step, first_sample, batch_size, tree, leaves), by rising step.
+    `leaves` has a `Leaf` in each row.
     """
 
     cdef list tables  # keeps alive the arrays that the pointers below point into
-    cdef const SourceEntry* sources
     cdef Stretch* stretches
-    cdef Py_ssize_t num_sources, num_stretches
+    cdef Py_ssize_t num_stretches
     cdef int64_t num_steps, num_samples
     cdef uint64_t rows_key
 
     def __cinit__(
         self,
-        sources,
         uint64_t rows_key,
         tuple stretches not None,
         int64_t num_steps,
         int64_t num_samples,
     ):
-        cdef Held source_table = hold_table(sources, 2)
-        cdef Held nodes, draws
+        cdef Held nodes, leaves
         cdef Stretch* stretch
         require(len(stretches) > 0, "there must be a stretch")
-        self.tables = [source_table]
-        self.sources = <const SourceEntry*>source_table.view.buf
-        self.num_sources, self.rows_key = source_table.view.shape[0], rows_key
+        self.tables, self.rows_key = [], rows_key
         self.num_steps, self.num_samples = num_steps, num_samples
         self.stretches = <Stretch*>calloc(len(stretches), sizeof(Stretch))
         if not self.stretches:
             raise MemoryError()
         for entry in stretches:
             stretch = &self.stretches[self.num_stretches]
-            stretch.start_step, stretch.first_sample, stretch.batch_size, tree, carried = entry
-            nodes, draws = hold_table(tree, 4), hold_numbers(carried)
+            stretch.start_step, stretch.first_sample, stretch.batch_size, tree, table = entry
+            nodes, leaves = hold_table(tree, 4), hold_table(table, 5)
             require(stretch.batch_size > 0, "a step must have a row")
-            require(draws.view.shape[0] == self.num_sources, "each source has its carried draws")
-            self.tables += [nodes, draws]
+            self.tables += [nodes, leaves]
             stretch.nodes, stretch.root = <const Node*>nodes.view.buf, nodes.view.shape[0] - 1
-            stretch.carried = <const int64_t*>draws.view.buf
+            stretch.leaves, stretch.num_leaves = <const Leaf*>leaves.view.buf, leaves.view.shape[0]
             self.num_stretches += 1
 
     def __dealloc__(self):
@@ -136,26 +134,31 @@ cdef class Schedule:
     ) noexcept nogil:
         """On entry, `out[0]` holds the row numbers. Returns whether the tables are sound."""
         cdef int64_t num_samples = min(stretch.batch_size, self.num_samples - first_sample)
-        cdef int64_t sample, source, draw, pass_index
+        cdef int64_t sample, index, draw, pass_index, within
         cdef Py_ssize_t i
         cdef Feistel deal, shuffle
-        cdef SourceEntry entry
+        cdef Leaf leaf
         set_up_feistel(&deal, num_samples, extend_key(self.rows_key, first_sample))
         for i in range(num_rows):
             if not 0 <= out[0][i] < num_samples:
                 out[0][i] = out[1][i] = out[2][i] = -1
                 continue
             sample = first_sample + permuted(&deal, out[0][i])
-            source = source_of(stretch.nodes, stretch.root, self.num_sources, sample, &draw)
-            if source < 0:
+            index = source_of(stretch.nodes, stretch.root, stretch.num_leaves, sample, &draw)
+            if index < 0:
                 return False
-            entry = self.sources[source]
-            draw += stretch.carried[source]
-            if entry.num_rows <= 0 or draw < 0:
+            leaf = stretch.leaves[index]
+            draw = <uint64_t>draw + <uint64_t>leaf.carried
+            if not 0 < leaf.unit_rows <= leaf.num_rows or draw < 0:
                 return False
-            pass_index = draw // entry.num_rows
-            set_up_feistel(&shuffle, entry.num_rows, extend_key(entry.key, pass_index))
-            out[0][i] = source
+            pass_index, draw, within = draw // leaf.num_rows, draw % leaf.num_rows, 0
+            if leaf.unit_rows > 1:
+                draw, within = draw // leaf.unit_rows, draw % leaf.unit_rows
+                leaf.num_rows //= leaf.unit_rows
+                if draw >= leaf.num_rows:
+                    return False
+            set_up_feistel(&shuffle, leaf.num_rows, extend_key(leaf.key, pass_index))
+            out[0][i] = leaf.source
             out[1][i] = pass_index
-            out[2][i] = permuted(&shuffle, draw % entry.num_rows)
+            out[2][i] = permuted(&shuffle, draw) * leaf.unit_rows + within
         return True

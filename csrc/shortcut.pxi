@@ -4,22 +4,22 @@
 @cython.final
 @cython.auto_pickle(False)
 cdef class Shortcut:
-    """For a stream of nothing but windows in local files. `rule` is its `RowRule`."""
+    """For a stream of windows in local files, without masks. `rule` is its `RowRule`."""
 
     cdef Schedule schedule
     cdef WindowTable windows
-    cdef FileTable files
-    cdef object seq_len, delimiter, delimiter_opens, ignore_boundary_targets
+    cdef Reader reader
+    cdef object seq_len, eot_token_id, bos_token_id, ignore_boundary_targets
 
     def __cinit__(
         self,
         Schedule schedule not None,
         WindowTable windows not None,
-        FileTable files not None,
+        Reader reader not None,
         rule,
     ):
-        self.schedule, self.windows, self.files = schedule, windows, files
-        self.seq_len, self.delimiter, self.delimiter_opens, self.ignore_boundary_targets = rule
+        self.schedule, self.windows, self.reader = schedule, windows, reader
+        self.seq_len, self.eot_token_id, self.bos_token_id, self.ignore_boundary_targets = rule
 
     def fill(self, step, rows, batch):
         """Whether it has filled `batch`. If not, the long way does, or says what is wrong."""
@@ -33,8 +33,8 @@ cdef class Shortcut:
                 Assembly,
                 len(source),
                 self.seq_len,
-                self.delimiter,
-                self.delimiter_opens,
+                self.eot_token_id,
+                self.bos_token_id,
                 self.ignore_boundary_targets,
                 batch.input_ids,
                 batch.targets,
@@ -44,5 +44,5 @@ cdef class Shortcut:
             )
         except (TypeError, ValueError):
             return False
-        plan = (source, pass_index, row, file, offset, length, None)
-        return self.files.read(plan, assembly) is None
+        plan = (source, pass_index, row, file, offset, length, None, None)
+        return self.reader.read(plan, assembly) is None

@@ -39,8 +39,9 @@ if TYPE_CHECKING:
     from .tokens.read_once import ReadOnceDataset as ReadOnceDataset
     from .tokens.recipe import Phase as Phase
     from .tokens.recipe import Recipe as Recipe
-    from .tokens.recipe import Source as Source
+    from .tokens.source import Source as Source
     from .tokens.stream import Locations as Locations
+    from .tokens.stream import Pieces as Pieces
     from .tokens.stream import TokenStream as TokenStream
 
 __version__ = "0.1.0"
@@ -74,8 +75,9 @@ _MODULE_OF = {
     "ReadOnceDataset": "tokens.read_once",
     "Phase": "tokens.recipe",
     "Recipe": "tokens.recipe",
-    "Source": "tokens.recipe",
+    "Source": "tokens.source",
     "Locations": "tokens.stream",
+    "Pieces": "tokens.stream",
     "TokenStream": "tokens.stream",
 }
 

@@ -12,6 +12,8 @@ from typing import Any
 INT64_MAX = 2**63 - 1
 
 _MOST_LISTED = 5
+_MOST_DIGITS = 1000  # Python refuses to print a number that is a few times as long
+_TOO_LONG = 10**_MOST_DIGITS
 _NUMBER = re.compile(r"[+-]?\d+(_\d+)*(?P<fraction>\.\d+)?(?P<exponent>[eE][+-]?\d{1,2})?")
 
 
@@ -30,6 +32,8 @@ def integer(
         number = None
     if number is None or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if abs(number) >= _TOO_LONG:
+        raise error(f"{name} must have at most {_MOST_DIGITS:,} digits.")
     if minimum is not None and number < minimum:
         raise error(f"{name} must be at least {minimum}, not {number}.")
     if maximum is not None and number > maximum:
@@ -39,7 +43,7 @@ def integer(
 
 def index(name: str, value: Any, size: int, *, error: type[Exception] = ValueError) -> int:
     """`value` as one of 0 to `size - 1`: a rank, a slot, a row."""
-    number = integer(name, value, None)
+    number = integer(name, value, None, error=error)
     if not 0 <= number < size:
         raise error(f"{name} must be from 0 to {size - 1}, not {number}.")
     return number
@@ -49,7 +53,8 @@ def amount(name: str, value: Any, *, error: type[Exception] = ValueError) -> int
     """`value` as a finite int or float that is not negative: a weight, a time."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
-    number = int(value) if isinstance(value, numbers.Integral) else float(value)
+    is_whole = isinstance(value, numbers.Integral)
+    number = integer(name, value, None, error=error) if is_whole else float(value)
     if not 0 <= number < math.inf:
         raise error(f"{name} must be finite and at least 0, not {number}.")
     return number
@@ -57,7 +62,7 @@ def amount(name: str, value: Any, *, error: type[Exception] = ValueError) -> int
 
 def parse_number(text: str) -> int | float | None:
     """The number that a person has typed, or None. 1000, 1_000 and 1e3 are ints; 1.000 is not."""
-    if not (match := _NUMBER.fullmatch(text.strip())):
+    if len(text) > _MOST_DIGITS or not (match := _NUMBER.fullmatch(text.strip())):
         return None
     exact = Decimal(match[0])
     is_whole = exact == int(exact) and (match["exponent"] or not match["fraction"])

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 _Array = NDArray[Any]
 _Numbers = _Array | array[int]
+_Range = tuple[int, int, int]
 
 SOURCE_DIGEST: str
 INSTRUCTION_SETS: tuple[str, ...]
@@ -38,7 +39,6 @@ def checksum(data: bytes) -> int: ...
 class Schedule:
     def __new__(
         cls,
-        sources: _Array,
         rows_key: int,
         stretches: tuple[tuple[int, int, int, _Array, _Array], ...],
         num_steps: int,
@@ -61,8 +61,8 @@ class Assembly:
         cls,
         num_rows: int,
         seq_len: int,
-        delimiter: int,
-        delimiter_opens: bool,
+        eot_token_id: int,
+        bos_token_id: int,
         ignore_boundary_targets: bool,
         input_ids: _Array | None,
         targets: _Array | None,
@@ -73,8 +73,33 @@ class Assembly:
     def fill(self, rows: _Numbers, tokens: _Array, marks: _Array | None) -> None: ...
 
 @final
-class FileTable:
-    def __new__(cls, entries: tuple[Any, ...], seq_len: int, width: int) -> Self: ...
+class Files:
+    def __new__(cls, entries: tuple[Any, ...]) -> Self: ...
+    def drop(self, index: int, accept_new_time: bool) -> None: ...
+
+@final
+class DocumentRows:
+    def __new__(
+        cls,
+        files: Files,
+        memory: _Array,
+        indexes: _Array,
+        parts: _Array,
+        seq_len: int,
+        ignore_boundary_targets: bool,
+    ) -> Self: ...
+    def find(
+        self,
+        rows: _Numbers,
+        marks: _Array | None,
+        facts: _Array,
+        num_threads: int,
+        fetched: dict[_Range, bytes],
+    ) -> tuple[tuple[array[int], ...], list[tuple[int, str, int, _Range]]]: ...
+
+@final
+class Reader:
+    def __new__(cls, files: Files, seq_len: int, width: int) -> Self: ...
     def read(
         self,
         plan: Sequence[Any],
@@ -82,12 +107,13 @@ class FileTable:
         tokens: _Array | None = None,
         num_threads: int = 1,
         fetched: list[bytes | None] | None = None,
+        first_row: int = 0,
         cached_first: bool = True,
-    ) -> tuple[int, str, int] | None: ...
+    ) -> tuple[int, str, int, int, int] | None: ...
 
 @final
 class Shortcut:
     def __new__(
-        cls, schedule: Schedule, windows: WindowTable, files: FileTable, rule: Sequence[int]
+        cls, schedule: Schedule, windows: WindowTable, reader: Reader, rule: Sequence[int]
     ) -> Self: ...
     def fill(self, step: object, rows: object, batch: object) -> bool: ...

@@ -2,29 +2,36 @@
 
 import argparse
 import contextlib
-import threading
+import os
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import PipelineDataError, TokenFileError
-from ..formats.discovery import find_token_files
+from ..formats.discovery import UnfinishedFolderError
+from ..formats.document_ends import Delimiters, DocumentEnds
+from ..formats.file_lists import Listed
 from ..formats.file_sets import refuse_mixed_formats, refuse_unused_dtype
+from ..formats.masks import Mask, open_mask
+from ..formats.scanning import Scan
 from ..formats.token_file import TokenFile
-from ..tokens.recipe import Recipe, Source
+from ..storage.survey import Surveys
+from ..storage.threads import in_parallel
+from ..tokens.recipe import Recipe
+from ..tokens.source import Source
+from ..tokens.source_files import SourceFiles
 from ..tokens.stream import TokenStream
 from .console import CommandError, Report, counted, print_report, progress, table
+from .jobs import Advance, run_jobs
 from .manifest import Manifest
-from .scan import Expectations, Problem, blocks_to_read, scan
-
-_THREADS = 8  # shared storage answers several requests in about the time of one
+from .scan import Expectations, Problem, blocks_to_read, scan, scan_mask
 
 
 class _Job(NamedTuple):
-    source: str
+    files: SourceFiles
     file: TokenFile
+    mask: Mask | None
     expected: Expectations
     full: bool
 
@@ -38,7 +45,7 @@ class _Job(NamedTuple):
 
     def describe(self) -> Report:
         return {
-            "source": self.source,
+            "source": self.files.source.name,
             "path": str(self.file.path),
             "format": self.file.format,
             "dtype": self.file.dtype.name,
@@ -46,26 +53,31 @@ class _Job(NamedTuple):
             "tokens_read": self.tokens_read,
             "vocab_size": self.expected.vocab_size,
             "delimiter": self.expected.delimiter,
+            "loss_mask": self.mask and self.mask.stored.path,
+            "follows_index": self.expected.follows_index,
         }
 
 
 def run(arguments: argparse.Namespace) -> int:
     recipe = _recipe(arguments)
     sources = recipe.sources if recipe else _sources_of_files(arguments)
-    problems: list[Problem] = []
+    delimiters = recipe.delimiters if recipe else Delimiters(None, None)
+    surveys, problems = Surveys(), list[Problem]()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        files = [(source.name, file) for source in sources for file in _open(source, problems)]
+        all_files = [SourceFiles(source, delimiters, surveys) for source in sources]
+        opened = [(files, *pair) for files in all_files for pair in _open(files, problems)]
         if recipe and not problems:
             with _noting(problems, "recipe"):
                 TokenStream(recipe)
                 if any(source.has_validation for source in sources):
                     TokenStream(recipe, split="validation")
-    manifests = _manifests([file for _, file in files], problems)
-    jobs = [
-        _Job(name, file, _expectations(arguments, recipe, manifests.get(file.path)), arguments.full)
-        for name, file in files
-    ]
-    problems += _scan_all(jobs)
+        manifests = _manifests([file for _, file, _ in opened], problems)
+        jobs = []
+        for files, file, mask in opened:
+            expected = _expectations(arguments, recipe, files.source, manifests.get(file.path))
+            jobs.append(_Job(files, file, mask, expected, arguments.full))
+        with progress(sum(job.tokens_read for job in jobs), "token") as advance:
+            problems += [problem for own in run_jobs(_scan, jobs, advance) for problem in own]
     report = {
         "ok": not problems,
         "files": [job.describe() for job in jobs],
@@ -104,80 +116,85 @@ def _noting(problems: list[Problem], kind: str, path: str | None = None) -> Iter
         problems.append(Problem(kind, path, str(error)))
 
 
-def _open(source: Source, problems: list[Problem]) -> list[TokenFile]:
+def _open(files: SourceFiles, problems: list[Problem]) -> list[tuple[TokenFile, Mask | None]]:
     def report(error: TokenFileError) -> None:
-        problems.append(Problem("paths", None, str(error)))
+        kind = "manifest" if isinstance(error, UnfinishedFolderError) else "paths"
+        problems.append(Problem(kind, None, str(error)))
 
-    files: dict[str, TokenFile] = {}
-    for pattern in (*source.paths, *(source.validation_paths or ())):
-        found, opened = [], {}
+    def open_one(listed: Listed) -> tuple[TokenFile | None, Mask | None, list[Problem]]:
+        (path, _, mask_path), file, mask, faults = listed, None, None, list[Problem]()
+        with _noting(faults, "format", path):
+            file = TokenFile.found(files.store_of(path), path, files.source.dtype)
+        with _noting(faults, "mask", mask_path):
+            if file and mask_path:
+                mask = open_mask(files.store_of(mask_path), mask_path, file)
+        advance(1)
+        return file, mask, faults
+
+    found = files.training(report) + files.held_out(report)
+    with progress(len(found), "file") as advance:
+        results = in_parallel(open_one, found)
+    opened, by_pattern = {}, dict[str, list[TokenFile]]()
+    for listed, (file, mask, faults) in zip(found, results, strict=True):
+        problems += faults
+        if file:
+            opened[listed.path] = file, mask
+            by_pattern.setdefault(listed.pattern, []).append(file)
+    for pattern, own in by_pattern.items():
         with _noting(problems, "paths"):
-            found = find_token_files(pattern, report)
-        with progress(len(found), "file") as advance:
-            for path in found:
-                with _noting(problems, "format", path):
-                    opened[path] = TokenFile(
-                        path,
-                        source.dtype,
-                        header_wins=True,
-                        ignore_loss_mask=source.ignore_loss_mask,
-                    )
-                advance(1)
-        with _noting(problems, "paths"):
-            refuse_mixed_formats(pattern, list(opened.values()))
-        files |= opened
+            refuse_mixed_formats(pattern, own)
     with _noting(problems, "dtype"):
-        refuse_unused_dtype(list(files.values()), source.dtype)
-    return list(files.values())
+        refuse_unused_dtype([file for file, _ in opened.values()], files.source.dtype)
+    return list(opened.values())
 
 
 def _manifests(files: list[TokenFile], problems: list[Problem]) -> dict[Path, Manifest]:
-    """For each file that `tokenize` wrote, its manifest."""
+    """For each local file that `tokenize` wrote, its manifest."""
     manifests: dict[Path, Manifest] = {}
-    for folder in dict.fromkeys(file.path.parent for file in files):
+    for folder in dict.fromkeys(file.path.parent for file in files if not file.stored.is_remote):
         with _noting(problems, "manifest"):
             if manifest := Manifest.read(folder):
                 manifests |= dict.fromkeys(manifest.shard_paths(folder), manifest)
-                if not manifest.finished:
-                    raise CommandError(f"`tokenize` has not finished {folder}. Run it again.")
     return manifests
 
 
 def _expectations(
-    arguments: argparse.Namespace, recipe: Recipe | None, manifest: Manifest | None
+    arguments: argparse.Namespace, recipe: Recipe | None, source: Source, manifest: Manifest | None
 ) -> Expectations:
     """From the options or the recipe, and otherwise from the manifest that `tokenize` wrote."""
     vocab_size, delimiter = arguments.vocab_size, arguments.delimiter
+    readings = [Delimiters(delimiter, None), Delimiters(None, delimiter)]  # it may open or close
     if recipe:
-        vocab_size = recipe.vocab_size
-        delimiter = recipe.delimiter
+        vocab_size, delimiter, readings = recipe.vocab_size, recipe.delimiter, [recipe.delimiters]
     if manifest:
         vocab_size = vocab_size or manifest.vocab_size
-        delimiter = manifest.eot_token_id if delimiter is None else delimiter
-    return Expectations(vocab_size, delimiter, arguments.max_run)
+        if delimiter is None:
+            delimiter, readings = manifest.eot_token_id, [Delimiters(manifest.eot_token_id, None)]
+    readings = [reading for reading in readings if reading.ids]
+    return Expectations(vocab_size, delimiter, arguments.max_run, readings, source.needs_ends)
 
 
-def _scan_all(jobs: list[_Job]) -> list[Problem]:
-    lock, is_over = threading.Lock(), threading.Event()
+def _scan(job: _Job, advance: Advance) -> list[Problem]:
+    problems, path, ends = list[Problem](), os.fspath(job.file), None
+    with _noting(problems, "index", path):
+        ends = _checked_ends(job)
+    with _noting(problems, "format", path):
+        problems += scan(job.file, ends, job.blocks, job.expected, advance)
+    if job.mask:
+        with _noting(problems, "mask", job.mask.stored.path):
+            scan_mask(job.file, job.mask, job.blocks)
+    return problems
 
-    def advance(num_tokens: int) -> None:
-        if is_over.is_set():  # else Ctrl-C would wait for the end of a large file
-            raise CancelledError
-        with lock:
-            advance_bar(num_tokens)
 
-    def problems_of(job: _Job) -> list[Problem]:
-        problems: list[Problem] = []
-        with _noting(problems, "format", str(job.file.path)):
-            problems += scan(job.file, job.blocks, job.expected, advance)
-        return problems
-
-    total = sum(job.tokens_read for job in jobs)
-    with progress(total, "token") as advance_bar, ThreadPoolExecutor(_THREADS) as threads:
-        try:
-            return [problem for own in threads.map(problems_of, jobs) for problem in own]
-        finally:
-            is_over.set()
+def _checked_ends(job: _Job) -> DocumentEnds | None:
+    """What an index says of the file's documents, if it has one."""
+    ends = job.files.ends_or_scan(job.file)
+    if isinstance(ends, Scan):
+        return None if ends.delimiters else ends.run()
+    if ends and job.tokens_read == job.file.num_tokens:
+        for _ in ends.blocks():
+            pass
+    return ends
 
 
 def _lines(report: Report) -> Iterator[str]:
@@ -202,7 +219,8 @@ def _lines(report: Report) -> Iterator[str]:
         yield f"warning: {warning}"
         yield ""
     for key, what in (("vocab_size", "the range of ids"), ("delimiter", "the delimiter")):
-        if unknown := sum(file[key] is None for file in files):
+        needing = (file for file in files if key == "vocab_size" or not file["follows_index"])
+        if unknown := sum(file[key] is None for file in needing):
             yield f"Not checked in {counted(unknown, 'file')}: {what}, as no {key} is given."
     if any(file["tokens_read"] < file["tokens"] for file in files):
         yield "Large files were sampled. --full reads everything."

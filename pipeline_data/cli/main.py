@@ -1,16 +1,23 @@
 """The arguments of all commands. A command's module is imported only when it runs."""
 
 import argparse
+import contextlib
 import importlib
+import logging
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 from .. import __version__
 from ..errors import PipelineDataError
+from ..storage.urls import without_secrets
 from . import tokenize_arguments
-from .argument_types import TOKENIZER, count, positive
-from .console import note
+from .argument_types import TOKENIZER, count, positive, up_to
+from .console import escape, note
+
+_MOST_RANKS, _MOST_STAGES = 2**24, 4096
 
 
 def main(argv: Sequence[str | os.PathLike[str]] | None = None) -> int:
@@ -20,7 +27,9 @@ def main(argv: Sequence[str | os.PathLike[str]] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        status: int = importlib.import_module(f".{arguments.command}", __package__).run(arguments)
+        command = importlib.import_module(f".{arguments.command}", __package__)
+        with _escaping_warnings():
+            status: int = command.run(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # `| head` has seen enough; the flush at exit must not fail again
@@ -29,13 +38,37 @@ def main(argv: Sequence[str | os.PathLike[str]] | None = None) -> int:
     except KeyboardInterrupt:
         note("Interrupted.")
         return 130
-    except (PipelineDataError, ImportError, OSError) as error:
+    except (PipelineDataError, ImportError, OSError, MemoryError) as error:
         note(f"error: {error}")
         return 1
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """The message may quote file names, which a shell's glob has put among the arguments."""
+        super().error(escape(" ".join(map(without_secrets, message.split(" ")))))
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"warning: {record.getMessage()}")
+
+
+@contextlib.contextmanager
+def _escaping_warnings() -> Iterator[None]:
+    """Warnings and the log quote file names, in which a terminal may find commands."""
+    log, handler = logging.getLogger(__name__.removesuffix(".cli.main")), _Notes(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: note(f"warning: {message}")  # type: ignore[assignment]
+            yield
+    finally:
+        log.removeHandler(handler)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="pipeline-data",
         description="From text to tokens, and answers about a run before and after it.",
     )
@@ -44,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary, add_arguments in (
         ("tokenize", "turn text into token files and a recipe", tokenize_arguments.add_arguments),
         ("check", "find every bad file of a corpus", _check),
+        ("index", "write down where documents end, for packing", _index),
         ("plan", "tell what a run will read", _plan),
         ("show", "print what was in a step", _show),
     ):
@@ -57,7 +91,8 @@ def _parser() -> argparse.ArgumentParser:
 def _check(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Report every bad file: format, truncation, ids outside the vocabulary, a likely wrong "
-        "dtype, a delimiter that never occurs, long runs of one token. The status is then 1."
+        "dtype, a delimiter that never occurs, long runs of one token, an index or a loss mask "
+        "that does not fit the tokens. The status is then 1."
     )
     parser.epilog = "Example: %(prog)s corpus/recipe.toml --full"
     add = parser.add_argument
@@ -79,7 +114,23 @@ def _check(parser: argparse.ArgumentParser) -> None:
     add("--dtype", metavar="T", help="of headerless files, such as uint16")
     add("--vocab-size", type=positive, metavar="N", help="all ids must be below it")
     add("--delimiter", type=count, metavar="ID", help="the id that opens or closes documents")
-    add("--ignore-loss-mask", action="store_true", help="accept datatrove files with a .loss")
+    add("--ignore-loss-mask", action="store_true", help="leave out masks beside the tokens")
+
+
+def _index(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Find the document ends of files that have no index of their own, and write them beside "
+        "each file or into its source's index_dir. Files that are done already are skipped."
+    )
+    parser.epilog = "Example: %(prog)s recipe.toml"
+    parser.add_argument("recipe", metavar="RECIPE", help="a TOML file")
+    parser.add_argument(
+        "--source",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="only this source; may be given several times (default: all)",
+    )
 
 
 def _plan(parser: argparse.ArgumentParser) -> None:
@@ -101,9 +152,9 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     )
     add("--plot", metavar="FILE", help="draw the mix and the passes into a .png, .svg or .pdf")
     add = parser.add_argument_group("a layout (what is left out is 1)").add_argument
-    add("--dp", type=positive, metavar="N", help="data-parallel ranks")
-    add("--pp", type=positive, metavar="N", help="pipeline-parallel ranks")
-    add("--micro-batch-size", type=positive, metavar="N", help="rows of a micro-batch")
+    add("--dp", type=up_to(_MOST_RANKS), metavar="N", help="data-parallel ranks")
+    add("--pp", type=up_to(_MOST_STAGES), metavar="N", help="pipeline-parallel ranks")
+    add("--micro-batch-size", type=up_to(_MOST_RANKS), metavar="N", help="rows of a micro-batch")
 
 
 def _show(parser: argparse.ArgumentParser) -> None:

@@ -4,15 +4,13 @@ import argparse
 import bisect
 from collections.abc import Iterator
 
-import numpy as np
-
-from .._checks import INT64_MAX
-from ..order.timeline import Stretch
 from ..tokens.recipe import Recipe
 from ..tokens.schedules import ramp_of
 from ..tokens.stream import TokenStream
 from .console import Report, counted, note, print_report, table
 from .plan_layout import layout_lines, layout_report
+from .plan_phases import phase_lines, phase_reports, with_all_sources
+from .plan_rows import row_lines, row_reports
 from .plot import plot
 
 
@@ -21,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     schedule, ramp = stream.parts.schedule, _ramp(stream)
     asked = arguments.steps or stream.num_steps or _steps_of_one_pass(stream)
     if arguments.tokens:
-        asked = schedule.timeline.step_at(-(-arguments.tokens // stream.recipe.seq_len))
+        asked = schedule.timeline.step_at(arguments.tokens, of_tokens=True)
     steps = min(asked, schedule.end_step)
     problems = []
     if steps < asked:
@@ -29,21 +27,16 @@ def run(arguments: argparse.Namespace) -> int:
     # A ramp makes a stretch for each size. Only those that start a phase of the recipe are shown.
     starts = {0, *(phase.start_step for phase in stream.recipe.phases)}
     starts |= {ramp["end_step"]} if ramp else set()
-    stretches = [s for s in schedule.timeline.stretches if s.start_step in starts]
-    stops = [*(stretch.start_step for stretch in stretches[1:]), steps]
-    phases = [
-        _phase(stream, stretch, min(stop, steps))
-        for stretch, stop in zip(stretches, stops, strict=True)
-        if stretch.start_step < steps
-    ]
+    starts &= {stretch.start_step for stretch in schedule.timeline.stretches}
+    phases = phase_reports(stream, starts, steps)
     report: Report = {
         "steps": steps,
         "stream_steps": stream.num_steps,
         "seq_len": stream.recipe.seq_len,
         "tokens_drawn": sum(phase["tokens_drawn"] for phase in phases),
-        "sources": [_source(stream, index, phases) for index in range(len(stream.num_windows))],
+        "sources": _sources(stream, phases),
         "phases": phases,
-        "later_phases": [stretch.start_step for stretch in stretches[len(phases) :]],
+        "later_phases": sorted(start for start in starts if start >= steps),
         "ramp": ramp,
         "layout": None,
         "problems": problems,
@@ -55,6 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.plot and phases:
         plot(report, arguments.plot)
+    if arguments.json:
+        report["phases"] = with_all_sources(phases, list(stream.num_windows))
     print_report(report, arguments.json, _lines)
     for problem in problems:
         note(f"error: {problem}")
@@ -68,73 +63,72 @@ def _ramp(stream: TokenStream) -> Report | None:
 
 
 def _steps_of_one_pass(stream: TokenStream) -> int:
-    """Until as many samples are drawn as there are windows, and the last phase has begun."""
-    timeline = stream.parts.schedule.timeline
-    drawn = {name for s in timeline.stretches for name, w in s.mixture.weights.items() if w}
+    """Until as many tokens are drawn as the sources have in rows, and the last phase has begun."""
+    schedule = stream.parts.schedule
+    sizes: dict[int, int] = {}
+    for leg, courses in schedule.legs:
+        for source, course in zip(leg.mix.sources.tolist(), courses, strict=True):
+            sizes.setdefault(source, course.num_rows * course.seq_len)
+    tokens_left = sum(sizes.values())
+    for leg, _ in schedule.legs:
+        sample = leg.stretches[0].first_sample + -(-tokens_left // leg.seq_len)
+        if sample <= leg.stop_sample:
+            break
+        tokens_left -= (leg.stop_sample - leg.stretches[0].first_sample) * leg.seq_len
+    timeline = schedule.timeline
     steps = bisect.bisect_left(
         range(timeline.max_steps),
-        sum(stream.num_windows[name] for name in drawn),
+        sample,
         key=lambda step: timeline.stretch_at(step).first_sample_of(step),
     )
     return max(steps, timeline.stretches[-1].start_step + 1)
 
 
-def _phase(stream: TokenStream, stretch: Stretch, end_step: int) -> Report:
-    seq_len, weights = stream.recipe.seq_len, stretch.mixture.weights
-    last = stream.parts.schedule.timeline.stretch_at(end_step - 1)  # another one, on a ramp
-    before, after = (
-        stretch.draws_before(stretch.start_step).tolist(),
-        last.draws_before(end_step).tolist(),
-    )
-    total_weight = sum(weights.values())
-    return {
-        "start_step": stretch.start_step,
-        "end_step": end_step,
-        "global_batch_size": stretch.batch_size,
-        "last_global_batch_size": last.batch_size,
-        "skip_steps": stretch.skip_steps,
-        "tokens_drawn": (sum(after) - sum(before)) * seq_len,
-        "sources": [
-            {
-                "name": name,
-                "weight": weights[name] / total_weight,
-                "tokens_drawn": (after[index] - before[index]) * seq_len,
-                "passes_before": before[index] / max(1, num_windows),
-                "passes_after": after[index] / max(1, num_windows),
-            }
-            for index, (name, num_windows) in enumerate(stream.num_windows.items())
-        ],
-    }
-
-
-def _source(stream: TokenStream, index: int, phases: list[Report]) -> Report:
-    source, spans = stream.recipe.sources[index], stream.parts.spans[index]
-    seq_len, num_windows = stream.recipe.seq_len, stream.num_windows[source.name]
-    num_files, num_tokens = stream.parts.source_sizes[index]
-    training_tokens = sum(span.num_tokens for span in spans)
-    in_windows = num_windows * seq_len + sum(span.num_windows(seq_len) > 0 for span in spans)
-    max_draws = np.full(len(stream.num_windows), INT64_MAX)
-    max_draws[index] = num_windows
+def _sources(stream: TokenStream, phases: list[Report]) -> list[Report]:
+    sources = [_source(stream, index) | rows for index, rows in enumerate(row_reports(stream))]
+    by_name = {source["name"]: source for source in sources}
+    for drawn in (drawn for phase in phases for drawn in phase["sources"]):
+        source = by_name[drawn["name"]]
+        source["tokens_drawn"] += drawn["tokens_drawn"]
+        source["repeated_tokens"] += drawn["repeated_tokens"]
+        source["passes"] = drawn["passes_after"]
     schedule = stream.parts.schedule
-    repeat = schedule.timeline.first_excess(max_draws)
+    for leg, courses in schedule.legs:
+        for leaf, (index, course) in enumerate(zip(leg.mix.sources.tolist(), courses, strict=True)):
+            if sources[index]["first_repeat_step"] is None:
+                step = leg.first_step_beyond(leaf, course.draws_before_repeats())
+                if step is not None and step < schedule.end_step:
+                    sources[index]["first_repeat_step"] = step
+    return sources
+
+
+def _source(stream: TokenStream, index: int) -> Report:
+    source, spans = stream.recipe.sources[index], stream.parts.corpus.spans[index]
+    seq_len, num_windows = stream.recipe.seq_len, stream.num_windows[source.name]
+    num_files, num_tokens = stream.parts.corpus.sizes[index]
+    training_tokens = sum(span.num_tokens for span in spans)
+    unit = stream.parts.cutting.first_unit(index, seq_len)
+    in_windows = num_windows * seq_len + sum(span.num_windows(seq_len, unit) > 0 for span in spans)
     return {
         "name": source.name,
         "files": num_files,
         "tokens": num_tokens,
         "validation_tokens": num_tokens - training_tokens,
-        "tail_tokens": training_tokens - in_windows,
+        "tail_tokens": 0 if source.is_packed else training_tokens - in_windows,
         "windows": num_windows,
-        "tokens_drawn": sum(phase["sources"][index]["tokens_drawn"] for phase in phases),
-        "passes": phases[-1]["sources"][index]["passes_after"] if phases else 0.0,
-        "first_repeat_step": repeat[0] if repeat and repeat[0] < schedule.end_step else None,
+        "tokens_drawn": 0,
+        "repeated_tokens": 0,
+        "passes": 0.0,
+        "first_repeat_step": None,
     }
 
 
 def _lines(report: Report) -> Iterator[str]:
     end = report["stream_steps"]
+    lengths = dict.fromkeys(f"{phase['seq_len']:,}" for phase in report["phases"])
     yield (
         f"{counted(report['steps'], 'step')}, {report['tokens_drawn']:,} tokens in rows of "
-        f"{report['seq_len']:,}. The stream "
+        f"{' and '.join(lengths) or report['seq_len']}. The stream "
         + ("is endless." if end is None else f"ends after {counted(end, 'step')}.")
     )
     yield ""
@@ -154,22 +148,9 @@ def _lines(report: Report) -> Iterator[str]:
             for source in report["sources"]
         ),
     )
+    yield from row_lines(report["sources"])
     for phase in report["phases"]:
-        yield ""
-        skipped = f", after skipping {counted(phase['skip_steps'], 'step')}"
-        first, last = phase["global_batch_size"], phase["last_global_batch_size"]
-        rows = counted(last, "row") if first == last else f"a ramp from {first:,} to {last:,} rows"
-        yield (
-            f"Steps {phase['start_step']:,} to {phase['end_step'] - 1:,}, of "
-            f"{rows}{skipped * bool(phase['skip_steps'])}:"
-        )
-        yield from table(
-            ["source", "weight", "tokens drawn", "passes so far"],
-            (
-                [s["name"], f"{100 * s['weight']:.4g}%", s["tokens_drawn"], s["passes_after"]]
-                for s in phase["sources"]
-            ),
-        )
+        yield from phase_lines(phase, says_seq_len=len(lengths) > 1)
     if later := report["later_phases"]:
         yield ""
         yield f"The run ends before {counted(len(later), 'more phase')}, from step {later[0]:,} on."

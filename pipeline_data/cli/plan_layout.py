@@ -6,12 +6,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..errors import RecipeError, TokenFileError
+from ..order import balance
 from ..ownership import micro_batches_per_step, mpipe_owned_micros
+from ..tokens.costs import StepCosts
+from ..tokens.reader import Reading
 from ..tokens.stream import TokenStream
 from .console import Report, counted, table
 
 _SAMPLED_TOKENS = 2**23
 _SAMPLED_STEPS = 32
+_MOST_MICRO_TOKENS = 2**26
+_BALANCED_STEPS = 8
+_MOST_BALANCED_ROWS = 2**16
+# All that an 8B model computes for a token, attention aside, in the unit of a row's cost of
+# attention: 7.5e9 weights in matrices, over 32 layers of width 4,096.
+_COST_OF_A_TOKEN = 57_000
 
 
 def layout_report(
@@ -23,12 +32,12 @@ def layout_report(
     steps: int,
     problems: list[str],
 ) -> Report:
-    first_steps: dict[int, int] = {}
+    first_steps: dict[tuple[int, int], int] = {}
     for stretch in stream.parts.schedule.timeline.stretches:
-        first_steps.setdefault(stretch.batch_size, stretch.start_step)
+        first_steps.setdefault((stretch.batch_size, stretch.seq_len), stretch.start_step)
     batch_sizes = []
-    for batch_size, step in first_steps.items():
-        entry: Report = {"global_batch_size": batch_size, "start_step": step}
+    for (batch_size, seq_len), step in first_steps.items():
+        entry: Report = {"global_batch_size": batch_size, "seq_len": seq_len, "start_step": step}
         try:
             count = micro_batches_per_step(batch_size, dp_size, micro_batch_size)
         except RecipeError as error:
@@ -39,7 +48,7 @@ def layout_report(
                 mode: [sorted(mpipe_owned_micros(pp_size, count, r, mode)) for r in range(pp_size)]
                 for mode in ("full", "min")
             } | {"replicated": [list(range(count))] * pp_size}
-            micro_bytes = micro_batch_size * stream.parts.reader.row_bytes
+            micro_bytes = micro_batch_size * (seq_len + 1) * stream.parts.files.width
             reads = {
                 mode: [{"micro_batches": own, "bytes": len(own) * micro_bytes} for own in ranks]
                 for mode, ranks in owned.items()
@@ -53,16 +62,48 @@ def layout_report(
         "divides": all(entry["reads"] for entry in batch_sizes),
         "batch_sizes": batch_sizes,
         **_segments(stream, steps, micro_batch_size),
+        "balance": _balance(stream, steps, dp_size, micro_batch_size) if dp_size > 1 else [],
     }
+
+
+def _balance(stream: TokenStream, steps: int, dp_size: int, micro_batch_size: int) -> list[Report]:
+    """For each `seq_len`, what `balance=True` would gain in a sample of its steps."""
+    costs, eras, reports = StepCosts(stream.recipe, stream.parts), stream.parts.eras, []
+    for era, stop in zip(eras, [*(era.start_step for era in eras[1:]), steps], strict=True):
+        own_steps, totals = range(era.start_step, min(stop, steps)), np.zeros(4)
+        for step in own_steps[:: -(-len(own_steps) // _BALANCED_STEPS) or 1]:
+            num_rows = stream.batch_size(step)
+            if num_rows % (dp_size * micro_batch_size) or num_rows > _MOST_BALANCED_ROWS:
+                continue
+            try:
+                row_costs = costs.of(step, Reading(num_threads=16))
+            except TokenFileError:  # some source has no document ends
+                continue
+            plain = balance.in_plain_order(num_rows, dp_size, micro_batch_size)
+            slowest = [balance.slowest(row_costs, h) for h in (plain, balance.deal(row_costs, dp_size))]
+            rest = _COST_OF_A_TOKEN * era.seq_len * num_rows
+            totals += [*slowest, row_costs.sum() / dp_size, rest / dp_size]
+        without, balanced, mean, rest = totals.tolist()
+        if mean:
+            reports.append(
+                {
+                    "start_step": era.start_step,
+                    "seq_len": era.seq_len,
+                    "imbalance": balanced / mean,
+                    "imbalance_without_balance": without / mean,
+                    "time_saved": (without - balanced) / (without + rest),
+                }
+            )
+    return reports
 
 
 def _segments(stream: TokenStream, steps: int, micro_batch_size: int) -> Report:
     """The most segments in a sample of micro-batches from all over the run, and a safe limit."""
-    micro_tokens = micro_batch_size * stream.recipe.seq_len
+    micro_tokens = micro_batch_size * max(era.seq_len for era in stream.parts.eras)
     sampled = sorted({steps * n // _SAMPLED_STEPS for n in range(_SAMPLED_STEPS)} - {steps})
     micros_per_step = max(1, _SAMPLED_TOKENS // _SAMPLED_STEPS // micro_tokens)
     most = 0
-    for step in sampled:
+    for step in sampled if micro_tokens <= _MOST_MICRO_TOKENS else ():
         count = min(micros_per_step, stream.batch_size(step) // micro_batch_size)
         with contextlib.suppress(TokenFileError):  # finding bad files is the work of `check`
             batch = stream.batch(step, range(count * micro_batch_size), fields=["segment_ids"])
@@ -99,6 +140,14 @@ def layout_lines(layout: Report, ramp: Report | None) -> Iterator[str]:
                 for rank, reads in enumerate(zip(*entry["reads"].values(), strict=True))
             ),
             left=4,
+        )
+    for gain in layout["balance"]:
+        yield ""
+        yield (
+            f"At seq_len {gain['seq_len']:,}, the slowest DP rank has "
+            f"{gain['imbalance_without_balance']:.2f} times the mean cost of attention, and with "
+            f"balance=True {gain['imbalance']:.2f}. That saves an 8B model about "
+            f"{gain['time_saved']:.1%} of a step."
         )
     if layout["max_segments"]:
         most = counted(layout["most_segments_sampled"], "segment")

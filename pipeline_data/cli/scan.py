@@ -1,13 +1,18 @@
 """Looks through the tokens of one file, or a sample of them, for signs of damage."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import TokenFileError
 from ..formats import dtypes
+from ..formats.document_ends import Delimiters, DocumentEnds
+from ..formats.masks import Mask, check_labels
 from ..formats.token_file import TokenFile
+from .scan_index import Agreement
 
 _BLOCK_TOKENS = 2**22
 _SAMPLE_BLOCKS = 32
@@ -19,6 +24,8 @@ class Expectations(NamedTuple):
     vocab_size: int | None
     delimiter: int | None
     max_run: int
+    readings: list[Delimiters]  # how the delimiter may mark the end of a document
+    follows_index: bool  # the source's segments come from its index, not from the delimiter
 
 
 class Problem(NamedTuple):
@@ -38,7 +45,7 @@ def blocks_to_read(num_tokens: int, full: bool) -> list[range]:
 
 
 def scan(
-    file: TokenFile, blocks: list[range], expected: Expectations, advance: Callable[[int], object]
+    file: TokenFile, ends: DocumentEnds | None, blocks: list[range], expected: Expectations, advance: Callable[[int], object]
 ) -> Iterator[Problem]:
     def problem(kind: str, message: str) -> Problem:
         return Problem(kind, str(file.path), f"{file.path} {message}")
@@ -47,9 +54,13 @@ def scan(
         return
     limit = expected.vocab_size or dtypes.ID_LIMIT
     runs = LongRuns(expected.max_run)
+    agreement = Agreement(ends, expected.readings) if ends and expected.readings else None
     num_bad, first_bad, lacks_delimiter = 0, "", expected.delimiter is not None
     for block in blocks:
-        ids = file.read(block.start, len(block))
+        ids = file.read(block.start, min(len(block) + 1, file.num_tokens - block.start))
+        if agreement:
+            agreement.add(ids, block.start)
+        ids = ids[: len(block)]
         if block.start == 0 and file.format == "raw" and (sign := _wrong_dtype(ids, expected)):
             yield problem("dtype", f"is probably not {file.dtype.name}: {sign}")
         if int(ids.min()) < 0 or int(ids.max()) >= limit:
@@ -68,12 +79,22 @@ def scan(
             f"has ids outside 0 to {limit - 1:,}: {num_bad:,} in {where}, the first {first_bad}. "
             "The file is damaged, or the dtype, vocab_size or tokenizer is wrong.",
         )
-    if lacks_delimiter:
+    if lacks_delimiter and not (ends and expected.follows_index):
         yield problem(
             "delimiter",
             f"never has the delimiter {expected.delimiter} in {where}, so its documents run "
-            "together. Check the id, and that it was added (Megatron needs --append-eod).",
+            "together. Check the id, and that it was added (Megatron needs --append-eod)."
+            + ' Or give its source boundaries="index".' * bool(ends),
         )
+    elif agreement and (joined := agreement.joined_documents(where)):
+        if expected.follows_index:
+            warnings.warn(f"{file.path} {joined} Its source follows the index.", stacklevel=1)
+        else:
+            cure = 'If the index is right, give its source boundaries="index".'
+            yield problem("index", f"{joined} Such documents share a segment with the next. {cure}")
+    if agreement and (inner := agreement.inner_delimiters(where)):
+        effect = "They end no segment." if expected.follows_index else "Each ends a segment."
+        warnings.warn(f"{file.path} {inner} {effect}", stacklevel=1)
     if runs.count:
         length, offset, token_id = runs.longest
         yield problem(
@@ -81,6 +102,21 @@ def scan(
             f"has runs of over {expected.max_run:,} equal tokens: {runs.count:,} in {where}, the "
             f"longest {length:,} times the id {token_id} from offset {offset:,}. That is padding, "
             "a hole in a copy, or junk text. To accept it, raise --max-run.",
+        )
+
+
+def scan_mask(file: TokenFile, mask: Mask, blocks: list[range]) -> None:
+    """It raises at the first fault."""
+    has_target = False
+    for block in blocks:
+        has_target |= bool(mask.read(block.start, len(block)).any())
+        if mask.stored.layout.dtype.itemsize > 1:
+            labels = mask.stored.read(block.start, len(block))
+            check_labels(mask, file, block.start, labels, file.read(block.start, len(block)))
+    if blocks and not has_target:
+        raise TokenFileError(
+            f"{mask.stored.path} masks all {sum(map(len, blocks)):,} tokens that were read, so "
+            "nothing would be learnt from them. Write it again, with 1 for a token to train on."
         )
 
 

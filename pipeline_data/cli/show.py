@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         "split": stream.split,
         "global_batch_size": size,
         "rows": [
-            {"row": row, **_row(stream, stream.parts.plan(step, [row]), vocabulary_of)}
+            {"row": row, **_row(stream, step, row, vocabulary_of)}
             for row in rows
         ],
     }
@@ -47,18 +48,18 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _vocabularies(given: str | None) -> Callable[[Path], Vocabulary | None]:
+def _vocabularies(given: str | None) -> Callable[[Any], Vocabulary | None]:
     """A function from a token file to its vocabulary: the one given, or the one that wrote it."""
     manifest_of = functools.cache(Manifest.read)
     note_once = functools.cache(note)
     loaded = {given: load_vocabulary(given)} if given else {}
 
     @functools.cache
-    def vocabulary_of(path: Path) -> Vocabulary | None:
+    def vocabulary_of(path: Path | str) -> Vocabulary | None:
         if given:
             return loaded[given]
-        path = path.resolve()
-        manifest = manifest_of(path.parent)
+        is_local, path = isinstance(path, Path), Path(path).resolve()
+        manifest = manifest_of(path.parent) if is_local else None
         if not manifest or path not in manifest.shard_paths(path.parent):
             note_once("Ids stand for the text where the tokenizer is unknown. Give --tokenizer.")
             return None
@@ -70,48 +71,88 @@ def _vocabularies(given: str | None) -> Callable[[Path], Vocabulary | None]:
 
 
 def _row(
-    stream: TokenStream, plan: Plan, vocabulary_of: Callable[[Path], Vocabulary | None]
+    stream: TokenStream, step: int, row: int, vocabulary_of: Callable[[Any], Vocabulary | None]
 ) -> Report:
-    """`plan` has one row."""
+    plan, rule = stream.parts.plan(step, [row]), stream.parts.era_at(step).reader.rule
     if not len(plan.file):  # it pads the validation split
-        return dict.fromkeys(["source", "file", "offset", "pass", "token_ids"]) | {"segments": []}
-    recipe, path = stream.recipe, stream.files[plan.file[0]].path
-    vocabulary = vocabulary_of(path)
-    # Not through the stream's reader, which refuses the bad ids that the user may be looking for.
-    pieces = zip(plan.file, plan.offset, plan.length, strict=True)
-    tokens = [
-        token for f, at, count in pieces for token in stream.files[f].read(at, count).tolist()
-    ]
-    ends = _document_ends(stream.parts.reader.rule, tokens, plan)
-    eot, bos = recipe.eot_token_id, recipe.bos_token_id
-    segments = []
-    for start, end in itertools.pairwise(sorted({0, *ends, recipe.seq_len})):
-        ids = tokens[start + (tokens[start] == bos) : end - (tokens[end - 1] == eot)]
+        nothing = dict.fromkeys(["source", "file", "offset", "pass", "token_ids"])
+        return nothing | {"pieces": [], "segments": []}
+    tokens, is_masked, is_padding = _read(stream, plan, rule.seq_len)
+    ends, path = _segment_ends(rule, tokens, plan), stream.files[plan.file[0]].path
+    vocabulary, segments = vocabulary_of(path), []
+    for start, end in itertools.pairwise(sorted({0, *ends, rule.seq_len})):
+        stop = end - sum(is_padding[start:end])
+        # The text leaves the delimiters out.
+        first = start + (tokens[start] == rule.bos_token_id and stop > start)
+        last = stop - (tokens[stop - 1] == rule.eot_token_id and stop > first)
         segments.append(
             {
                 "start": start,
                 "length": end - start,
-                "ends_document": end in ends,
-                "text": _text(ids, vocabulary) if vocabulary else None,
+                "padding": end - stop,
+                "masked": sum(is_masked[start:stop]),
+                "ends_document": end in ends and _ends_document(stream, plan, start, stop),
+                "text": _text(tokens[first:last], vocabulary) if vocabulary else None,
+                "runs": _runs(tokens[first:last], is_masked[first:last], vocabulary),
             }
         )
     return {
-        "source": recipe.sources[plan.source[0]].name,
+        "source": stream.recipe.sources[plan.source[0]].name,
         "file": str(path),
         "offset": int(plan.offset[0]),
         "pass": int(plan.pass_index[0]),
         "token_ids": tokens,
+        "pieces": [
+            {"start": column, "offset": offset, "length": min(length, rule.seq_len)}
+            for column, offset, length in zip(
+                plan.columns().tolist(), plan.offset, plan.length, strict=True
+            )
+        ],
         "segments": segments,
     }
 
 
-def _document_ends(rule: RowRule, tokens: list[int], plan: Plan) -> set[int]:
-    """The position after each document that ends in the row, as the trainer gets it."""
-    row = np.zeros((1, rule.seq_len + 1), np.uint32)
-    row[0, : len(tokens)] = [token % ID_LIMIT for token in tokens]
+def _read(stream: TokenStream, plan: Plan, seq_len: int) -> tuple[list[int], list[bool], list[bool]]:
+    """Not through the stream's reader, which refuses the bad ids that the user may look for."""
+    tokens, is_masked = [0] * (seq_len + 1), [False] * (seq_len + 1)
+    is_padding, spans = [True] * (seq_len + 1), stream.parts.corpus.spans[plan.source[0]]
+    for file, offset, length, column in zip(plan.file, plan.offset, plan.length, plan.columns(), strict=True):
+        span, place = spans[file - spans[0].file_index], slice(column, column + length)
+        tokens[place], is_padding[place] = span.file.read(offset, length).tolist(), [False] * length
+        if span.mask:
+            is_masked[place] = (~span.mask.read(offset, length)).tolist()
+    return tokens, is_masked, is_padding
+
+
+def _segment_ends(rule: RowRule, tokens: list[int], plan: Plan) -> set[int]:
+    """The position after each segment that ends in the row, as the trainer gets it."""
+    row = np.array([[token % ID_LIMIT for token in tokens]], np.uint32)
     compact, marks = CompactRows(row.view(np.uint8), plan.marks), blank_marks(1, rule.seq_len)
     assemble(rule, [(np.zeros(1, np.int64), compact)], Batch(), marks)
     return set((np.flatnonzero(segment_ends(marks, rule.seq_len)) + 1).tolist())
+
+
+def _ends_document(stream: TokenStream, plan: Plan, start: int, stop: int) -> bool:
+    """For a segment that ends. In a packed row it may be a piece that was cut from its document."""
+    if not stream.recipe.sources[plan.source[0]].is_packed:
+        return True
+    piece, spans = plan.columns().tolist().index(start), stream.parts.corpus.spans[plan.source[0]]
+    ends, end = spans[plan.file[piece] - spans[0].file_index].ends, plan.offset[piece] + stop - start
+    return bool(ends and ends.last_at_most(end) == end)
+
+
+def _runs(ids: list[int], is_masked: list[bool], vocabulary: Vocabulary | None) -> list[Report]:
+    """The tokens in runs that are alike: masked or not, and a special token or text."""
+    special_tokens = vocabulary.special_tokens if vocabulary else {}
+    pairs, runs = zip(ids, is_masked, strict=True), []
+    for (masked, special), run in itertools.groupby(pairs, lambda p: (p[1], p[0] in special_tokens)):
+        own = [token for token, _ in run]
+        if special:
+            texts = [special_tokens[token] for token in own]
+        else:
+            texts = [_text(own, vocabulary) if vocabulary else " ".join(map(str, own))]
+        runs += [{"text": text, "is_masked": masked, "is_special": special} for text in texts]
+    return runs
 
 
 def _text(ids: list[int], vocabulary: Vocabulary) -> str:
@@ -134,11 +175,35 @@ def _lines(report: Report) -> Iterator[str]:
     )
     for row in rows:
         yield ""
+        offsets = {piece["start"]: piece["offset"] for piece in row["pieces"]}
         for number, segment in enumerate(row["segments"]):
-            start, length, text = segment["start"], segment["length"], segment["text"]
+            start, length, padding = segment["start"], segment["length"], segment["padding"]
             extent = f"{counted(length, 'token')} from {start:,}"
+            if start in offsets and (len(offsets) > 1 or row["segments"][-1]["padding"]):
+                extent += f", the piece at offset {offsets[start]:,}"
+            if padding:
+                extent += ", all padding" if padding == length else f", the last {padding:,} padding"
             yield f"--- row {row['row']}, segment {number}: {extent}"
-            if text is None:
-                text = " ".join(map(str, row["token_ids"][start : start + length]))
-            # With backslashes doubled, an escape in the output is never one in the text.
-            yield text.replace("\\", "\\\\") + " <end of document>" * segment["ends_document"]
+            if padding < length:
+                yield from _segment_lines(segment, row["token_ids"][start : start + length - padding])
+
+
+def _segment_lines(segment: Report, ids: list[int]) -> list[str]:
+    """With a loss mask, each run of masked tokens or of targets has a line."""
+    if segment["masked"]:
+        lines = [
+            f"{'masked' if is_masked else 'target'}: {''.join(map(_marked, runs))}"
+            for is_masked, runs in itertools.groupby(segment["runs"], lambda run: run["is_masked"])
+        ] or [""]
+    elif segment["text"] is None:
+        lines = [" ".join(map(str, ids))]
+    else:
+        lines = ["".join(map(_marked, segment["runs"]))]
+    lines[-1] += " <end of document>" * segment["ends_document"]
+    return lines
+
+
+def _marked(run: Report) -> str:
+    """With backslashes doubled, a single one in the output never comes from the text."""
+    text: str = run["text"].replace("\\", "\\\\")
+    return f"\\special({text})" if run["is_special"] else text

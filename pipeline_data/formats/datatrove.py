@@ -5,10 +5,10 @@ import re
 import numpy as np
 
 from ..errors import TokenFileError
-from .layout import Candidate, Layout, check_size, integer_at, read_head
+from .layout import Candidate, Layout, check_size, open_candidate
 
 # The tokenizer's name, then "|2" or "|4" for the bytes of a token; on the next line, their number.
-_METADATA = re.compile(rb"(?:.*\|([24])|[^|\n]*)\s*?\n\s*(\d+)\s*?(\n|$)")
+_METADATA = re.compile(rb"(?:.*\|([24])|[^|\n]*)\s*?\n\s*(\d{1,19})\s*?(\n|$)")
 
 
 def parse(candidate: Candidate) -> Layout | None:
@@ -16,8 +16,8 @@ def parse(candidate: Candidate) -> Layout | None:
     if not path.endswith(".ds"):
         return None
     if store.kind(side_file := path + ".metadata"):
-        with store.open(side_file) as metadata:
-            match = _METADATA.match(read_head(side_file, metadata))
+        with open_candidate(store, side_file) as metadata:
+            match = _METADATA.match(metadata.head)
         if not match:
             raise TokenFileError(
                 f"{side_file} must hold `tokenizer|2` or `tokenizer|4`, then a line with the "
@@ -25,9 +25,8 @@ def parse(candidate: Candidate) -> Layout | None:
             )
         item_bytes, num_tokens = int(match[1] or 2), int(match[2])
     elif store.kind(side_file := path + ".index"):
-        with store.open(side_file) as index:  # the uint64 end of each document
-            read_head(side_file, index)
-            num_tokens = integer_at(index, max(0, index.size_bytes - 8), 8)
+        with open_candidate(store, side_file) as index:  # the uint64 end of each document
+            num_tokens = index.integer_at(max(0, index.file.size_bytes - 8), 8)
         item_bytes = 4 if candidate.file.size_bytes > 2 * num_tokens else 2
     else:
         return None

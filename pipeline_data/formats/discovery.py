@@ -1,27 +1,40 @@
 """From a file, a Megatron prefix, a folder or a glob to the token files that it names."""
 
 import glob
+import json
 import re
+import warnings
 from collections.abc import Callable, Collection, Iterator
-from posixpath import basename
+from posixpath import basename, dirname, join
 
 from ..errors import TokenFileError
-from ..storage.paths import sort_key, store_of
+from ..storage.paths import sort_key
 from ..storage.search import Search
 from ..storage.store import Kind, Store
+from .mask_names import is_mask
 
 _PASSED_OVER_ENDINGS = (
-    *(".idx", ".index", ".metadata", ".loss"),
+    *(".idx", ".index", ".metadata", ".loss", ".ends"),
     *(".json", ".md", ".txt", ".toml", ".yaml", ".yml", ".csv.gz"),
     *("_idx.npy", "_index.npy"),
 )
 _PASSED_OVER_NAMES = {"meta.pkl", "_success", "readme", "license", "thumbs.db", "desktop.ini"}
+_MEGATRON_CACHE = re.compile(
+    r"(-(document|sample|shuffle|dataset|dataset_sample)|[0-9a-f]{32}(_sample)?)_index\.npy$"
+    r"|_(doc|sample|shuffle)_idx\.npy$"
+)
 _HELD_OUT_WORDS = {"val", "valid", "validation", "test"}
 
+Report = Callable[[TokenFileError], None]
 
-def data_path(path: str) -> str:
+
+class UnfinishedFolderError(TokenFileError):
+    """`tokenize` has not finished a folder."""
+
+
+def data_path(store: Store, path: str) -> str:
     """The file that holds the tokens, when `path` may be a Megatron prefix or index."""
-    kind_of = store_of(path).kind
+    kind_of = store.kind
     kind = kind_of(path)
     if kind is not Kind.FILE and kind_of(path + ".idx"):
         path, kind = path + ".idx", Kind.FILE
@@ -35,34 +48,34 @@ def data_path(path: str) -> str:
     return data
 
 
-def _raise(error: TokenFileError) -> None:
+def raise_error(error: TokenFileError) -> None:
     raise error
 
 
-def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _raise) -> list[str]:
+def find_token_files(store: Store, pattern: str, report: Report = raise_error) -> list[str]:
     """The token files that an absolute `pattern` names, in order.
 
     A fault after which the search can go on is passed to `report`, which by default raises it.
     """
-    store = store_of(pattern)
     search = Search(store)
     if store.kind(pattern) is Kind.FOLDER:
         candidates = search.files(pattern)
         if store.kind(pattern + ".idx"):
             # By default Megatron keeps its cache in a folder that is named like the prefix.
             if not any(map(_may_hold_tokens, candidates)):
-                return [data_path(pattern)]
+                return [data_path(store, pattern)]
             raise TokenFileError(
                 f"{pattern} is both a folder and a Megatron prefix. "
                 f"Name the one that you mean: {pattern}/* or {pattern}.bin"
             )
-    elif store.kind(named := data_path(pattern)) or not glob.has_magic(pattern):
+    elif store.kind(named := data_path(store, pattern)) or not glob.has_magic(pattern):
         return [named]
     else:
         candidates = search.files(pattern) | _matching_prefixes(store, search, pattern)
-    for error in _lone_indexes(store, candidates):
-        report(error)
     paths = sorted(filter(_may_hold_tokens, candidates), key=sort_key)
+    for error in (*_unfinished_folders(store, candidates), *_lone_indexes(store, candidates)):
+        report(error)
+    _warn_of_passed_arrays(pattern, candidates)
     if not paths:
         passed = (
             f" (only side files and companions, such as {min(candidates)})" if candidates else ""
@@ -74,6 +87,42 @@ def find_token_files(pattern: str, report: Callable[[TokenFileError], None] = _r
     for error in _mixed_splits(pattern, [path.removeprefix(root) for path in paths]):
         report(error)
     return paths
+
+
+def find_mask_files(store: Store, pattern: str) -> list[str]:
+    """The files that an absolute pattern of `loss_mask_paths` names, in order."""
+    if store.kind(pattern) is Kind.FOLDER or glob.has_magic(pattern):
+        found = Search(store).files(pattern)
+        if masks := sorted(filter(is_mask, found), key=sort_key):
+            return masks
+    return find_token_files(store, pattern)
+
+
+def _warn_of_passed_arrays(pattern: str, candidates: Collection[str]) -> None:
+    for path in sorted(candidates):
+        if path.lower().endswith(("_idx.npy", "_index.npy")) and not _MEGATRON_CACHE.search(path):
+            warnings.warn(
+                f"{pattern} leaves out {path}, because its name is like that of an index. If it "
+                "holds tokens, name it in paths as well. Otherwise narrow the pattern.",
+                stacklevel=1,
+            )
+
+
+def _unfinished_folders(store: Store, candidates: Collection[str]) -> Iterator[TokenFileError]:
+    written = (p for p in candidates if re.match(r"shard-\d+\.|tokenize\.json$", basename(p)))
+    for folder in sorted(set(map(dirname, written))):
+        if store.kind(manifest := join(folder, "tokenize.json")) is Kind.FILE:
+            with store.open(manifest) as file:
+                text = file.read(0, file.size_bytes)
+            try:
+                if json.loads(text)["finished"] is not False:
+                    continue
+                fault = (
+                    f"`tokenize` has not finished {folder}. Run it again: it goes on from there."
+                )
+            except (ValueError, LookupError, TypeError, RecursionError):
+                fault = f"{manifest} is damaged, so {folder} may be incomplete. Copy it again."
+            yield UnfinishedFolderError(f"{fault} To train on what is there, move {manifest} away.")
 
 
 def _matching_prefixes(store: Store, search: Search, pattern: str) -> dict[str, Kind]:

@@ -19,6 +19,7 @@ class Suspicion(NamedTuple):
     sign: str
     likely_dtype: str
     is_too_narrow: bool  # else the dtype is too wide, or has the wrong byte order
+    repeated_id: int | None = None  # if every other id is the same
 
 
 def token_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -52,7 +53,9 @@ def suspect(ids: NDArray[Any]) -> Suspicion | None:
             )
         return Suspicion(sign, likely_dtype(ids.tobytes(), ids.nbytes), False)
     if ids.itemsize < 8 and _are_halves(ids):
-        return Suspicion("every other id is 0 or close to it", wider_dtype(ids.dtype), True)
+        repeated = int(ids[1]) if (ids[1::2] == ids[1]).all() else None
+        sign = "every other id is 0 or close to it"
+        return Suspicion(sign, wider_dtype(ids.dtype), True, repeated)
     return None
 
 

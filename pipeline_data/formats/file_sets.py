@@ -1,39 +1,25 @@
-"""Opens the files of a source, and refuses sets of files that would be trained on wrongly."""
+"""Refuses sets of files that would be trained on wrongly."""
 
 import os
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import TokenFileError
-from ..storage.paths import sort_key, store_of
-from .discovery import find_token_files
+from ..storage.threads import in_parallel
 from .dtypes import wider_dtype
 from .token_file import TokenFile, refuse_other_dtype
 
 
-def open_token_files(
-    patterns: Iterable[str], dtype: np.dtype[Any] | None, *, ignore_loss_mask: bool = False
-) -> list[TokenFile]:
-    """The files that absolute `patterns` name, in order. `dtype` is for the headerless files."""
-    files: list[TokenFile] = []
-    for pattern in patterns:
-        opened = [
-            TokenFile(path, dtype, header_wins=True, ignore_loss_mask=ignore_loss_mask)
-            for path in find_token_files(pattern)
-        ]
-        refuse_mixed_formats(pattern, opened)
-        files += opened
-    files.sort(key=lambda file: sort_key(os.fspath(file)))
+def refuse_repeats(files: Sequence[TokenFile]) -> None:
     if repeats := same_files(files):
         names = dict.fromkeys(os.fspath(files[index]) for index in repeats[0])
         raise TokenFileError(
             f"{' alias '.join(names)} is named twice, so its windows would come twice in a pass. "
             "Name it once; to see it more often, make it a source with a weight of its own."
         )
-    return files
 
 
 def refuse_unused_dtype(files: Sequence[TokenFile], dtype: np.dtype[Any] | None) -> None:
@@ -66,38 +52,42 @@ def _extension(file: TokenFile) -> str:
     return extension if extension[1:].isalpha() else ""
 
 
-def refuse_narrow_dtype(files: Sequence[TokenFile], delimiter: int | None) -> None:
-    """Tokens read at half their width alternate with their high halves, which are nearly 0."""
-    for file in files:
-        wider = wider_dtype(file.dtype)
-        if file.format == "raw" and (delimiter or 0) >= 256**file.dtype.itemsize:
+def check_declared_dtype(files: Sequence[TokenFile], delimiters: Sequence[int]) -> None:
+    """A headerless file's dtype is refused only on proof. What merely looks odd is a warning."""
+    headerless = [file for file in files if file.format == "raw"]
+    for file in headerless:
+        if (delimiter := max(delimiters, default=0)) >= 256**file.dtype.itemsize:
             raise TokenFileError(
                 f"{file.path} is read as {file.dtype.name}, which cannot hold the delimiter "
-                f'{delimiter:,}. Pass dtype="{wider}", or the delimiter of its own tokenizer.'
+                f'{delimiter:,}. Pass dtype="{wider_dtype(file.dtype)}", or the delimiter of its '
+                "own tokenizer."
             )
-        if not file.fingerprint.high_halves:
+    for file in headerless:
+        if not (suspicion := file.suspicion):
             continue
-        sign = f"In {file.path}, read as {file.dtype.name}, every other id is 0 or close to it"
-        if file.fingerprint.high_halves != {delimiter}:
-            raise TokenFileError(
-                f'{sign}, so it seems to be {wider}. Pass dtype="{wider}". If those really are its '
-                "tokens, save them with numpy.save, whose header leaves no doubt."
-            )
-        if delimiter == 0:
-            warnings.warn(
-                f"{sign}. Either each document is one token, or it is {wider}.", stacklevel=1
-            )
+        sign = f"In {file.path}, read as {file.dtype.name}, {suspicion.sign}"
+        if suspicion.repeated_id not in delimiters:
+            cure = "If its first tokens really are like that, all is well."
+            sign += f', so it may need dtype="{suspicion.likely_dtype}". {cure}'
+        elif suspicion.repeated_id == 0:
+            sign += f". Either each document is one token, or it is {suspicion.likely_dtype}."
+        else:
+            continue
+        warnings.warn(f"{sign} `python -m pipeline_data check` looks further.", stacklevel=1)
+        return
 
 
 def same_files(files: Sequence[TokenFile]) -> list[list[int]]:
     """The groups of indices whose entries are one file on disk, under whichever names."""
     alike: dict[tuple[int, bytes], list[int]] = {}
     for index, file in enumerate(files):
-        alike.setdefault((file.num_tokens, file.fingerprint.digest), []).append(index)
+        alike.setdefault((file.num_tokens, file.digest), []).append(index)
+    # Only these are worth a request to the store.
+    suspects = [index for indices in alike.values() if len(indices) > 1 for index in indices]
+    identities = in_parallel(
+        lambda i: files[i].stored.store.identity(files[i].stored.path), suspects
+    )
     same: dict[Hashable, list[int]] = {}
-    for indices in alike.values():
-        if len(indices) > 1:  # only these are worth a request to the store
-            for index in indices:
-                path = os.fspath(files[index])
-                same.setdefault(store_of(path).identity(path), []).append(index)
+    for index, identity in zip(suspects, identities, strict=True):
+        same.setdefault(identity, []).append(index)
     return [indices for indices in same.values() if len(indices) > 1]

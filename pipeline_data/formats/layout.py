@@ -1,11 +1,14 @@
 """What each format's parser is given, what it returns, and the checks that parsers share."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import TokenFileError
-from ..storage.store import OpenFile, Store
+from ..storage.store import OpenFile
+from ..storage.survey import Survey
 from .signatures import LFS_POINTER
 
 HEAD_BYTES = 4096
@@ -14,10 +17,27 @@ HEAD_BYTES = 4096
 class Candidate(NamedTuple):
     """An open file whose format is not known yet."""
 
-    store: Store  # for the files beside it
+    store: Survey  # for the files beside it
     path: str
     file: OpenFile
     head: bytes  # its first `HEAD_BYTES`
+
+    def read(self, offset: int, num_bytes: int) -> bytes:
+        if offset + num_bytes <= len(self.head):
+            return self.head[offset : offset + num_bytes]
+        return self.file.read(offset, num_bytes)
+
+    def integer_at(self, offset: int, num_bytes: int) -> int:
+        return int.from_bytes(self.read(offset, num_bytes), "little")
+
+
+@contextlib.contextmanager
+def open_candidate(store: Survey, path: str) -> Iterator[Candidate]:
+    with store.open(path) as file:
+        head = file.read(0, HEAD_BYTES)
+        if head.startswith(LFS_POINTER):
+            raise TokenFileError(f"{path} is a Git LFS pointer. Fetch the data: git lfs pull")
+        yield Candidate(store, path, file, head)
 
 
 class Layout(NamedTuple):
@@ -60,15 +80,3 @@ def check_integers(path: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
             "Write the tokens again as uint16 or uint32, or leave the file out."
         )
     return dtype
-
-
-def read_head(path: str, file: OpenFile) -> bytes:
-    """The first bytes of a token file or side file, unless Git LFS has left a pointer there."""
-    head = file.read(0, HEAD_BYTES)
-    if head.startswith(LFS_POINTER):
-        raise TokenFileError(f"{path} is a Git LFS pointer. Fetch the data: git lfs pull")
-    return head
-
-
-def integer_at(file: OpenFile, offset: int, num_bytes: int) -> int:
-    return int.from_bytes(file.read(offset, num_bytes), "little")

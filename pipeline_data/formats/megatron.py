@@ -5,11 +5,14 @@ sequence, and the int64 first sequence of each document. fairseq writes no docum
 """
 
 import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import TokenFileError
-from .layout import Candidate, Layout, check_integers, check_size, integer_at, read_head
+from .layout import Candidate, Layout, check_integers, check_size, open_candidate
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
@@ -27,38 +30,88 @@ DTYPES = {
 }
 
 _FAIRSEQ_HEADER_BYTES = HEADER.size - 8
+_BLOCK = 2**20
+
+
+class Index(NamedTuple):
+    """Where the three arrays of an index are."""
+
+    dtype: np.dtype[Any]
+    num_sequences: int
+    num_documents: int | None  # None in fairseq's, where each sequence is one
+    lengths_byte: int
+
+    @property
+    def offsets_byte(self) -> int:
+        return self.lengths_byte + 4 * self.num_sequences
+
+    @property
+    def documents_byte(self) -> int:
+        return self.lengths_byte + 12 * self.num_sequences
+
+
+def index_path_of(path: str) -> str:
+    return path.removesuffix(".bin") + ".idx"
 
 
 def parse(candidate: Candidate) -> Layout | None:
-    index_path = candidate.path.removesuffix(".bin") + ".idx"
+    index_path = index_path_of(candidate.path)
     if not candidate.path.endswith(".bin") or not candidate.store.kind(index_path):
         return None
-    with candidate.store.open(index_path) as index:
-        header = read_head(index_path, index)[: HEADER.size]
-        if header.startswith(b"TNTIDX"):
-            raise TokenFileError(
-                f"{index_path} is in the old TNTIDX format, which is not supported. "
-                "Write the corpus again with the mmap implementation."
-            )
-        if not MAGIC.startswith(header[:9]):  # an index that is cut inside the magic still counts
+    with open_candidate(candidate.store, index_path) as file:
+        if not (index := parse_index(file)):
             return None
-        _, version, code, count, documents = HEADER.unpack(header.ljust(HEADER.size, b"\0"))
-        is_fairseq = index.size_bytes == _FAIRSEQ_HEADER_BYTES + 12 * count
-        if not is_fairseq and index.size_bytes < HEADER.size + 12 * count + 8 * documents:
-            raise TokenFileError(
-                f"{index_path} has {index.size_bytes:,} bytes, fewer than a whole index. "
-                "The copy is incomplete: copy it again."
-            )
-        if version != 1 or code not in DTYPES:
-            raise TokenFileError(
-                f"{index_path} has version {version} and dtype code {code}, but Megatron writes "
-                "version 1 and codes 1 to 10. It is damaged or foreign: copy or write it again."
-            )
-        dtype = check_integers(index_path, np.dtype(DTYPES[code]))
-        num_tokens = 0
-        if count:
-            lengths_start = _FAIRSEQ_HEADER_BYTES if is_fairseq else HEADER.size
-            last_length = integer_at(index, lengths_start + 4 * count - 4, 4)
-            last_offset = integer_at(index, lengths_start + 12 * count - 8, 8)
-            num_tokens = last_offset // dtype.itemsize + last_length
-    return check_size(candidate, Layout("megatron", dtype, 0, num_tokens), index_path)
+        num_bytes = bytes_by_last_offset(file, index)
+        if num_bytes != candidate.file.size_bytes:
+            # Some merged indexes have offsets that wrapped at 2**31. Their lengths are right.
+            num_bytes = index.dtype.itemsize * sum(int(n.sum()) for n in lengths(file, index))
+    layout = Layout("megatron", index.dtype, 0, num_bytes // index.dtype.itemsize)
+    return check_size(candidate, layout, index_path)
+
+
+def parse_index(file: Candidate) -> Index | None:
+    path, header, size_bytes = file.path, file.head[: HEADER.size], file.file.size_bytes
+    if header.startswith(b"TNTIDX"):
+        raise TokenFileError(
+            f"{path} is in the old TNTIDX format, which is not supported. "
+            "Write the corpus again with the mmap implementation."
+        )
+    # An index that is cut inside the magic, or has a damaged byte there, is still one.
+    num_wrong = sum(found != wanted for found, wanted in zip(header, MAGIC, strict=False))
+    if num_wrong > len(header) // HEADER.size:
+        return None
+    _, version, code, count, documents = HEADER.unpack(header.ljust(HEADER.size, b"\0"))
+    is_fairseq = size_bytes == _FAIRSEQ_HEADER_BYTES + 12 * count
+    if not is_fairseq and size_bytes < HEADER.size + 12 * count + 8 * documents:
+        raise TokenFileError(
+            f"{path} has {size_bytes:,} bytes, fewer than a whole index. "
+            "The copy is incomplete: copy it again."
+        )
+    if num_wrong:
+        raise TokenFileError(f"{path} has a damaged magic number. Copy it again.")
+    if version != 1 or code not in DTYPES:
+        raise TokenFileError(
+            f"{path} has version {version} and dtype code {code}, but Megatron writes "
+            "version 1 and codes 1 to 10. It is damaged or foreign: copy or write it again."
+        )
+    dtype = check_integers(path, np.dtype(DTYPES[code]))
+    if is_fairseq:
+        return Index(dtype, count, None, _FAIRSEQ_HEADER_BYTES)
+    return Index(dtype, count, documents - 1, HEADER.size)
+
+
+def bytes_by_last_offset(file: Candidate, index: Index) -> int:
+    """The size of the `.bin`, unless the offsets have wrapped."""
+    if not index.num_sequences:
+        return 0
+    last_length = file.integer_at(index.offsets_byte - 4, 4)
+    last_offset = file.integer_at(index.documents_byte - 8, 8)
+    return (last_offset // index.dtype.itemsize + last_length) * index.dtype.itemsize
+
+
+def lengths(file: Candidate, index: Index) -> Iterator[NDArray[np.int64]]:
+    """Of all sequences, a block at a time."""
+    for first in range(0, index.num_sequences, _BLOCK):
+        count = min(_BLOCK, index.num_sequences - first)
+        data = file.read(index.lengths_byte + 4 * first, 4 * count)
+        yield np.frombuffer(data, "<u4").astype(np.int64)

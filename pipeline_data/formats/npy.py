@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 
 import numpy as np
 
@@ -9,11 +10,12 @@ from ..errors import TokenFileError
 from .layout import HEAD_BYTES, Candidate, Layout, check_integers, check_size
 
 _LONGEST_HEADER_BYTES = 2**14  # NumPy refuses a longer one
+_WITHOUT_MAGIC = re.compile(rb".{10}(..)?\{'descr': '", re.DOTALL)
 
 
-def parse(candidate: Candidate) -> Layout | None:
+def parse(candidate: Candidate, *, may_be_bool: bool = False) -> Layout | None:
     path, head = candidate.path, candidate.head
-    if not head.startswith(np.lib.format.MAGIC_PREFIX):
+    if not head.startswith(np.lib.format.MAGIC_PREFIX) and not _WITHOUT_MAGIC.match(head):
         return None
     if int.from_bytes(head[8:10], "little") > HEAD_BYTES - 12:
         head = candidate.file.read(0, _LONGEST_HEADER_BYTES)
@@ -30,7 +32,9 @@ def parse(candidate: Candidate) -> Layout | None:
         raise TokenFileError(
             f"{path} has a damaged .npy header ({error}). Copy or write it again."
         ) from None
-    check_integers(path, dtype)
+    dtype = np.dtype(np.uint8) if may_be_bool and dtype.kind == "b" else check_integers(path, dtype)
+    if min(shape, default=0) < 0:
+        raise TokenFileError(f"{path} has a damaged .npy header ({shape}). Copy or write it again.")
     if 0 not in shape and sum(length > 1 for length in shape) > 1:
         raise TokenFileError(
             f"{path} holds an array of shape {shape}, whose rows may be padded or shuffled. "

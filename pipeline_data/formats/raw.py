@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import TokenFileError
-from . import dtypes, signatures
+from . import containers, dtypes, signatures
 from .layout import Candidate, Layout
 
 _TOKENIZE = "Make token files from it with `python -m pipeline_data tokenize`."
@@ -30,6 +30,7 @@ def parse(candidate: Candidate, dtype: np.dtype[Any] | None) -> Layout:
     signature = signatures.identify(head)
     if signature and _is_confirmed(signature, candidate):
         raise TokenFileError(f"{path} is {signature.description}. {_CURES[signature.holds]}")
+    containers.refuse(candidate)
     if (dtype is None or dtype.itemsize > 1) and _is_text(head):
         raise TokenFileError(
             f'{path} is text. {_TOKENIZE} If each byte is a token, give dtype="uint8".'

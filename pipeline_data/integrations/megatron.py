@@ -40,6 +40,9 @@ def packed_seq_params(item: Mapping[str, torch.Tensor]) -> Any:
         qkv_format="thd",
         cu_seqlens_q=cu_seqlens,
         cu_seqlens_kv=cu_seqlens,
+        # Padding counts as a part of its document: it comes last and has no loss.
+        cu_seqlens_q_padded=cu_seqlens,
+        cu_seqlens_kv_padded=cu_seqlens,
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
     )
@@ -89,7 +92,7 @@ class DataIterators:
         if _checks.flag("takes_data", takes_data):
             per_step = _num_microbatches if _has_calculator() and not repeat else None
             micro_batches = self.loader.micro_batches(per_step=per_step, repeat=repeat)
-            self._shared = _Shared(self.loader, micro_batches)
+            self._shared = _Shared(self.loader, micro_batches, packed and place.cp_size > 1)
         else:
             self.loader.serve(repeat=repeat)
         num_chunks = parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
@@ -113,8 +116,11 @@ class _Shared:
     stages do not. This keeps as many as two steps have.
     """
 
-    def __init__(self, loader: PipelineLoader, micro_batches: Iterator[StepBatch]) -> None:
+    def __init__(
+        self, loader: PipelineLoader, micro_batches: Iterator[StepBatch], cuts_documents: bool
+    ) -> None:
         self._loader, self._micro_batches = loader, micro_batches
+        self._cuts_documents, self._checked_step = cuts_documents, -1
         self._kept: dict[int, StepBatch] = {}  # by their number, which counts on over all steps
         self._count = self.first = 0
 
@@ -122,6 +128,9 @@ class _Shared:
         if number == self._count:
             micro = self._kept[number] = next(self._micro_batches)
             self._count += 1
+            if self._cuts_documents and micro.step != self._checked_step:
+                _check_documents_divide(self._loader, micro.step)
+                self._checked_step = micro.step
             rows = self._loader.stream.batch_size(micro.step) // self._loader.topology.dp_size
             while len(self._kept) > 2 * rows // self._loader.micro_batch_size:
                 del self._kept[next(iter(self._kept))]
@@ -189,10 +198,21 @@ def _check(loader: PipelineLoader, packed: bool) -> None:
             f"{loader.micro_batch_size}. Make it 1, or pass packed=False."
         )
     if packed and place.cp_size > 1:
-        raise RecipeError(
-            "Under CP, Megatron cuts each packed document into 2 * cp_size parts, which the "
-            "documents in a window do not allow. Pass packed=False."
-        )
+        # Only the last step, because a state may be loaded that skips the sources of earlier ones.
+        end_step = loader.stream.parts.schedule.end_step
+        _check_documents_divide(loader, max(0, min(loader.end_step or end_step, end_step) - 1))
+
+
+def _check_documents_divide(loader: PipelineLoader, step: int) -> None:
+    stream, num_parts = loader.stream, 2 * loader.topology.cp_size
+    for index in stream.parts.schedule.timeline.stretch_at(step).mix.sources.tolist():
+        source = stream.recipe.sources[index]
+        if source.pad_to_multiple % num_parts:
+            raise RecipeError(
+                f"Under CP, Megatron cuts each packed document into 2 * cp_size = {num_parts} "
+                f"parts, which those of source {source.name!r} do not allow. Give it "
+                f'packing="whole" and pad_to_multiple={num_parts}, or pass packed=False.'
+            )
 
 
 def _has_calculator() -> bool:

@@ -38,13 +38,16 @@ class DataLoader:
     Args:
         loader: Its `micro_batch_size` is torchtitan's `local_batch_size`.
         per_step: torchtitan's steps of gradient accumulation.
+        seq_len: torchtitan's. A step with rows of another length is an error.
     """
 
-    def __init__(self, loader: PipelineLoader, per_step: int) -> None:
-        self.loader, self._per_step = loader, per_step
+    def __init__(self, loader: PipelineLoader, per_step: int, seq_len: int | None = None) -> None:
+        self.loader, self._per_step, self._seq_len = loader, per_step, seq_len
 
     def __iter__(self) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
         for micro in self.loader.micro_batches(per_step=self._per_step):
+            if self._seq_len:
+                _check_seq_len(self.loader.stream, micro.step, self._seq_len)
             assert micro.input_ids is not None and micro.targets is not None
             yield {"input": micro.input_ids}, micro.targets
 
@@ -53,6 +56,15 @@ class DataLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
+
+
+def _check_seq_len(stream: TokenStream, step: int, seq_len: int) -> None:
+    if (wanted := stream.seq_len_at(step)) != seq_len:
+        raise RecipeError(
+            f"At step {step:,} the recipe's seq_len is {wanted:,}, but torchtitan's is "
+            f"{seq_len:,}. Make them equal. For a phase that changes it, end training.steps at "
+            "that phase, and resume with the new training.seq_len."
+        )
 
 
 @dataclasses.dataclass
@@ -66,27 +78,28 @@ class _Builders:
         self, *, dp_world_size: int, tokenizer: Any, job_config: Any, **_: Any
     ) -> DataLoader:
         self._job_config, training = job_config, job_config.training
-        self._check_seq_len("training", training)
         self._check_delimiter(tokenizer)
         pass_rows = training.local_batch_size * dp_world_size
         rows = training.global_batch_size if training.global_batch_size > 0 else pass_rows
         stream = TokenStream(self.recipe)
+        _check_seq_len(stream, training.steps - 1, training.seq_len)
         if rows != (wanted := stream.batch_size(training.steps - 1)):
             raise RecipeError(
                 f"The recipe's global_batch_size is {wanted:,}, but torchtitan's is {rows:,}. "
                 f"Set training.global_batch_size to {wanted}."
             )
         loader = self._loader(stream, training, dp_world_size, end_step=training.steps)
-        return DataLoader(loader, per_step=rows // pass_rows)
+        return DataLoader(loader, per_step=rows // pass_rows, seq_len=training.seq_len)
 
     def validator(self, *, dp_world_size: int, job_config: Any, **arguments: Any) -> Any:
         from torchtitan.components import validate
 
         self._job_config, validation = job_config, job_config.validation
-        self._check_seq_len("validation", validation)
         # A step is one forward pass. A pass of nothing but padding would make the loss 0 / 0.
         rows = validation.local_batch_size * dp_world_size
-        recipe = dataclasses.replace(self.recipe, global_batch_size=rows, batch_size_ramp=None)
+        sizes = {"global_batch_size": rows, "seq_len": validation.seq_len, "max_seq_len": None}
+        phases = tuple(dataclasses.replace(p, seq_len=None) for p in self.recipe.phases)
+        recipe = dataclasses.replace(self.recipe, **sizes, batch_size_ramp=None, phases=phases)
         stream = TokenStream(recipe, split="validation")
         ours = DataLoader(self._loader(stream, validation, dp_world_size), per_step=1)
         # The validator takes no data loader as an argument, and would download one of its own.
@@ -128,13 +141,6 @@ class _Builders:
         shape = (pp, dist.get_world_size() // (pp * cp * tp), cp, tp)
         mesh = init_device_mesh(device_type, shape, mesh_dim_names=("pp", "dp", "cp", "tp"))
         return Topology.from_mesh(mesh)
-
-    def _check_seq_len(self, name: str, section: Any) -> None:
-        if section.seq_len != self.recipe.seq_len:
-            raise RecipeError(
-                f"The recipe's seq_len is {self.recipe.seq_len:,}, but torchtitan's {name}.seq_len "
-                f"is {section.seq_len:,}. Make them equal."
-            )
 
     def _check_delimiter(self, tokenizer: Any) -> None:
         model_args = self.spec.model_args[self._job_config.model.flavor]

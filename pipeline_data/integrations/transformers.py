@@ -50,7 +50,7 @@ class StreamDataset(Dataset[Item]):
             faults += _wrong_settings(args, _FOR_TRAINING)
             faults += _wrong_steps(stream, args, num_steps)
         else:
-            self._step_rows = stream.recipe.global_batch_size
+            self._step_rows = stream.batch_size(0)
             self._length = sum(stream.num_windows.values())  # without the rows of padding
         if faults:
             raise RecipeError(f"The TrainingArguments do not fit the stream. {' '.join(faults)}")

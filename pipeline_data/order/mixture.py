@@ -10,6 +10,7 @@ import heapq
 import math
 from collections.abc import Mapping
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +46,36 @@ class Mixture:
         counts = np.empty(len(self.weights), np.int64)
         kernels.mixture_counts(self.tree, num_samples, counts, np.empty(len(self.tree), np.int64))
         return counts
+
+    def sample_of(self, source: int, earlier: int) -> int:
+        """The sample that draws `source` for the `earlier + 1`th time: the reverse of `draws`."""
+        count, child = earlier + 1, ~source  # the samples that must have reached the child
+        while child in self._parents:
+            child, is_left, left_weight, weight = self._parents[child]
+            if is_left:
+                count = -((weight // 2 - count * weight) // left_weight)
+            else:
+                count = ((count - 1) * weight + weight // 2) // (weight - left_weight) + 1
+        return count - 1
+
+    def count_of(self, source: int, num_samples: int) -> int:
+        """`counts(num_samples)[source]`, at a cost that does not grow with the other sources."""
+        path, child = [], ~source
+        while child in self._parents:
+            path.append(self._parents[child])
+            child = path[-1][0]
+        for _, is_left, left_weight, weight in reversed(path):
+            to_left = (num_samples * left_weight + weight // 2) // weight
+            num_samples = to_left if is_left else num_samples - to_left
+        return num_samples
+
+    @cached_property
+    def _parents(self) -> dict[int, tuple[int, bool, int, int]]:
+        return {
+            child: (node, child == left, left_weight, weight)
+            for node, (left, right, left_weight, weight) in enumerate(self.tree.tolist())
+            for child in (left, right)
+        }
 
 
 def _whole_weights(weights: Mapping[str, float]) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """The first station of a step: from its rows to their draws. It uses integers only."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from .. import _checks
 from .._native import kernels
+from .courses import Course
 from .permutation import hash_key, integer_array
-from .timeline import Timeline
+from .timeline import Leg, Mix, Timeline
 
 Rows = slice | range | Sequence[int] | NDArray[Any] | None
 
@@ -26,34 +27,37 @@ class Ending(NamedTuple):
     num_samples: int = _checks.INT64_MAX  # rows of the last step beyond these are padding
 
 
+Legs = Sequence[tuple[Leg, Sequence[Course]]]  # each with the course of each source in its mix
+
+
 class Schedule:
     """Says which row of which source each row of a step draws. docs/order.md specifies it.
 
-    `num_rows` has the rows in one pass over each source, by name. What those rows hold is the
-    business of a row space.
+    What those rows hold is the business of a row space.
     """
 
-    def __init__(
-        self, timeline: Timeline, num_rows: Mapping[str, int], seed: int, ending: Ending
-    ) -> None:
-        self.timeline, self.num_rows, self.ending = timeline, num_rows, ending
+    def __init__(self, timeline: Timeline, legs: Legs, seed: int, ending: Ending) -> None:
+        self.timeline, self.legs, self.ending = timeline, legs, ending
         # Even an endless schedule has a last step, since samples are numbered in 63 bits.
         self.end_step = timeline.max_steps if ending.num_steps is None else ending.num_steps
         self._seed = seed
-        sources = [(hash_key((seed, name)), count) for name, count in num_rows.items()]
+        keys = np.array([hash_key((seed, name)) for name in timeline.names], np.uint64)
+        stretches = []
+        for leg, courses in legs:
+            leaves = _leaves(leg.mix, courses, keys.view(np.int64))
+            stretches += [
+                (s.start_step, s.first_sample, s.batch_size, leg.mix.mixture.tree, leaves)
+                for s in leg.stretches
+            ]
         self.kernel = kernels.Schedule(
-            sources=np.array(sources, np.uint64).view(np.int64),
             rows_key=hash_key((seed, "rows")),
-            stretches=tuple(
-                (s.start_step, s.first_sample, s.batch_size, s.mixture.tree, s.carried)
-                for s in timeline.stretches
-            ),
+            stretches=tuple(stretches),
             num_steps=self.end_step,
             num_samples=ending.num_samples,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Schedule, (self.timeline, self.num_rows, self._seed, self.ending)
+        return Schedule, (self.timeline, self.legs, self._seed, self.ending)
 
     def draws(self, step: int, rows: Rows) -> tuple[Numbers, Numbers, Numbers]:
         """For each of `rows`: its source, its pass, and its number among the source's rows.
@@ -72,10 +76,9 @@ class Schedule:
 
     def samples_before(self, step: int) -> dict[str, int]:
         step = self.checked_step(step, may_be_end=True)
-        stretch = self.timeline.stretch_at(step)
-        if stretch.first_sample_of(step) > self.ending.num_samples:
-            return dict(self.num_rows)
-        return dict(zip(self.num_rows, stretch.draws_before(step).tolist(), strict=True))
+        sample = min(self.timeline.stretch_at(step).first_sample_of(step), self.ending.num_samples)
+        draws = self.timeline.draws_before(sample).tolist()
+        return dict(zip(self.timeline.names, draws, strict=True))
 
     def checked_step(self, step: int, *, may_be_end: bool = False) -> int:
         if type(step) is not int:
@@ -88,6 +91,14 @@ class Schedule:
 
     def end_in_words(self) -> str:
         return f"the stream has {self.end_step:,} steps, because {self.ending.reason}."
+
+
+def _leaves(mix: Mix, courses: Sequence[Course], keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The `Leaf`s of csrc/schedule.pxi."""
+    facts = [(c.num_rows, c.unit_rows, c.first_position - c.first_draw) for c in courses]
+    leaves = np.column_stack([mix.sources, keys[mix.sources], np.array(facts, np.int64)])
+    leaves[:, -1] += mix.carried
+    return leaves
 
 
 def _row_numbers(rows: Rows, size: int, step: int) -> list[int]:

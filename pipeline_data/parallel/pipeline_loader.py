@@ -4,7 +4,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ import torch
 from .. import _checks
 from ..errors import RecipeError, StateError
 from ..tokens.batch import checked_fields
+from ..tokens.costs import StepCosts
 from ..tokens.stream import TokenStream
 from . import traps
 from .loader import Loader
 from .loop import Loop, Stage
 from .run import Loaded
 from .settings import Settings
-from .shares import column_share
+from .shares import CONTEXT_LAYOUTS, column_share
 from .step_batch import StepBatch, StepBatchMaker
 from .step_reader import StepReader
 from .topology import Topology
@@ -26,6 +27,7 @@ from .turns import PerStep, Turn, Turns, Way
 
 log = logging.getLogger(__name__)
 
+_MOST_READ_THREADS = 2**16
 _ZIGZAG = traps.Default("zigzag")
 _ABSENCE_CURE = (
     "If your stages ask for their first batch at different times, as under Megatron's schedules, "
@@ -53,6 +55,8 @@ class PipelineLoader(Loader):
             trainer cuts the rows itself.
         max_segments: For CUDA graphs: the most segments of a micro-batch. `cu_seqlens` then always
             has one more entry than that, and `max_seqlen` is always `seq_len`.
+        balance: Deal each step's rows to the DP ranks by their cost of attention, so that no rank
+            keeps the others waiting. The step has the same rows either way.
         prefetch: The steps made ahead in a background thread. With 0 there is no thread.
         read_threads: The reads in flight at once.
         start_step, end_step: The steps, as in `range`. By default all of the stream's.
@@ -76,6 +80,7 @@ class PipelineLoader(Loader):
         fields: Iterable[str] | None = None,
         context_layout: str = _ZIGZAG,
         max_segments: int | None = None,
+        balance: bool = False,
         prefetch: int = 2,
         read_threads: int = 4,
         start_step: int = 0,
@@ -86,9 +91,8 @@ class PipelineLoader(Loader):
             raise TypeError(f"stream must be a TokenStream(recipe), not a {type(stream).__name__}.")
         settings = Settings.checked(topology, ownership, device, prefetch, timeout)
         self.stream = stream
-        seq_len = stream.recipe.seq_len
-        most_rows = (2**31 - 1) // seq_len  # cu_seqlens is int32
-        self.micro_batch_size = _checks.integer("micro_batch_size", micro_batch_size, 1, most_rows)
+        self.micro_batch_size = _checks.integer("micro_batch_size", micro_batch_size, 1)
+        self.balance = _checks.flag("balance", balance)
         if max_segments is not None:
             max_segments = _checks.integer(
                 "max_segments", max_segments, self.micro_batch_size, 2**24
@@ -98,31 +102,54 @@ class PipelineLoader(Loader):
         if end_step is not None:
             end_step = _checks.integer("end_step", end_step, self.start_step)
         self.end_step = end_step
-        columns = column_share(context_layout, seq_len, settings.topology)
+        _checks.one_of("context_layout", context_layout, CONTEXT_LAYOUTS)
         traps.warn_of_second_cut(context_layout, settings.topology.cp_size)
         self._reader = StepReader(
             stream.parts,
             settings,
-            StepBatchMaker(seq_len, self.micro_batch_size, columns, max_segments),
+            self.micro_batch_size,
+            cache(
+                partial(
+                    _maker, settings.topology, context_layout, self.micro_batch_size, max_segments
+                )
+            ),
             checked_fields(fields),
-            _checks.integer("read_threads", read_threads, 1),
+            _checks.integer("read_threads", read_threads, 1, _MOST_READ_THREADS),
+            StepCosts(stream.recipe, stream.parts) if balance else None,
         )
+        # Only the last step's sizes are checked now. A state that is loaded later may skip earlier
+        # ones, which are then free not to fit this layout.
+        last_step = max(
+            0, min(self.end_step or _checks.INT64_MAX, stream.parts.schedule.end_step) - 1
+        )
+        self._reader.maker_for(stream.parts.era_at(last_step).seq_len)
+        dealt_by = self._reader.costs.prepare(last_step) if self._reader.costs else None
         self._turns = Turns()
         # The ranks meet before any check that depends on the files. A rank that failed such a
         # check first would never come, and the others would wait for it.
         self._loop = Loop(
             settings,
-            self._claims() | {"context_layout": context_layout},
-            {"the width of a token": f"{stream.parts.reader.width} bytes"},
+            self._claims() | {"context_layout": context_layout, "the ends to balance by": dealt_by},
+            {"the width of a token": f"{stream.parts.files.width} bytes"},
             step=self.start_step,
             counters=self._reader.counters,
             absence_cure=_ABSENCE_CURE,
         )
         super().__init__(self._loop)
-        # Only the last batch size is checked now. A state that is loaded later may skip earlier
-        # ones, which are then free not to divide.
-        if batch_sizes := self._batch_sizes(self._steps_from(self.start_step)):
-            self._reader.share(batch_sizes[-1][1])
+        if self._steps_from(self.start_step):
+            self._reader.share(stream.batch_size(last_step))
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """This rank's totals over the steps that the trainer has taken from this loader."""
+        stats = super().stats
+        stats["retries"] += self.stream.parts.corpus.num_retries
+        if self.balance:
+            mean_cost = stats.pop("cost") / self.topology.dp_size
+            for suffix in ("", "_without_balance"):
+                slowest_cost = stats.pop(f"slowest_cost{suffix}")
+                stats[f"imbalance{suffix}"] = slowest_cost / mean_cost if mean_cost else 1.0
+        return stats
 
     def __iter__(self) -> Iterator[StepBatch]:
         """Training goes on at the next unconsumed step. Validation starts again.
@@ -243,8 +270,11 @@ class PipelineLoader(Loader):
         turn = self._turns.latest
         left = self._steps_from(self._loop.state.step)
         again = self._steps_from(self.start_step) if turn.repeats else range(0)
-        for step, batch_size in self._batch_sizes(left) + self._batch_sizes(again):
-            self._reader.share(batch_size)
+        for step in self._changes(left) + self._changes(again):
+            self._reader.share(self.stream.batch_size(step))
+            self._reader.maker_for(self.stream.seq_len_at(step))
+            if self._reader.costs:
+                self._reader.costs.prepare(step)
             if isinstance(turn.per_step, int):
                 self._check_per_step(step, turn.per_step)
         steps: Iterable[int] = left
@@ -276,10 +306,10 @@ class PipelineLoader(Loader):
             raise IndexError(f"end_step is {self.end_step:,}, but {schedule.end_in_words()}")
         return range(step, min(schedule.end_step, self.end_step))
 
-    def _batch_sizes(self, steps: range) -> list[tuple[int, int]]:
-        """The first of `steps` and each at which the batch size may change, with that size."""
+    def _changes(self, steps: range) -> list[int]:
+        """The first of `steps`, and each at which the sizes or the sources may change."""
         changes = [s.start_step for s in self.stream.parts.schedule.timeline.stretches]
-        return [(s, self.stream.batch_size(s)) for s in (steps.start, *changes) if s in steps]
+        return [step for step in (steps.start, *changes) if step in steps]
 
     def _claims(self) -> dict[str, Any]:
         recipe = self.stream.recipe
@@ -291,7 +321,15 @@ class PipelineLoader(Loader):
             "num_steps": self.stream.num_steps,
             "micro_batch_size": self.micro_batch_size,
             "end_step": self.end_step,
+            "balance": self.balance,
         }
+
+
+def _maker(
+    topology: Topology, layout: str, micro_batch_size: int, max_segments: int | None, seq_len: int
+) -> StepBatchMaker:
+    columns = column_share(layout, seq_len, topology)
+    return StepBatchMaker(seq_len, micro_batch_size, columns, max_segments)
 
 
 class _Calls(map):  # type: ignore[type-arg]

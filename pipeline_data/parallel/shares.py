@@ -5,33 +5,37 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _checks
 from ..errors import RecipeError
+from ..order.balance import in_plain_order
 from ..ownership import micro_batches_per_step
 from .settings import Settings
 from .topology import Topology
+
+CONTEXT_LAYOUTS = ("zigzag", "contiguous", "whole")
 
 
 class RowShare(NamedTuple):
     """One DP rank's rows of a global batch."""
 
-    rows: list[int]  # of the global batch, micro-batch after micro-batch
+    rows: NDArray[np.int64]  # of the global batch, micro-batch after micro-batch
     owned: list[NDArray[np.int64]]  # for each PP rank, the indices into `rows` that it reads
     own_rows: list[int]  # the rows that this PP rank reads
+
+    def with_rows(self, rows: NDArray[np.int64], pp_rank: int) -> "RowShare":
+        return RowShare(rows, self.owned, rows[self.owned[pp_rank]].tolist())
 
 
 def row_share(settings: Settings, batch_size: int, micro_batch_size: int) -> RowShare:
     """Micro-batch `m` of DP rank `r` is micro-batch `m * dp_size + r` of the global batch."""
     topology = settings.topology
     num_micros = micro_batches_per_step(batch_size, topology.dp_size, micro_batch_size)
-    by_rank = np.arange(batch_size).reshape(num_micros, topology.dp_size, micro_batch_size)
-    rows = by_rank[:, topology.dp_rank].ravel()
+    rows = in_plain_order(batch_size, topology.dp_size, micro_batch_size)[topology.dp_rank].copy()
     indices = np.arange(len(rows)).reshape(num_micros, micro_batch_size)
     owned = [
         indices[settings.micros_of(pp_rank, num_micros)].ravel()
         for pp_rank in range(topology.pp_size)
     ]
-    return RowShare(rows.tolist(), owned, rows[owned[topology.pp_rank]].tolist())
+    return RowShare(rows, owned, []).with_rows(rows, topology.pp_rank)
 
 
 def column_share(layout: str, seq_len: int, topology: Topology) -> list[slice]:
@@ -39,7 +43,6 @@ def column_share(layout: str, seq_len: int, topology: Topology) -> list[slice]:
 
     "zigzag" pairs an early chunk with a late one, which evens out the work of causal attention.
     """
-    _checks.one_of("context_layout", layout, ("zigzag", "contiguous", "whole"))
     if layout == "whole":
         return [slice(0, seq_len)]
     rank, size = topology.cp_rank, topology.cp_size

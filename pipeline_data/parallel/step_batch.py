@@ -30,6 +30,7 @@ class StepBatch:
 
     Attributes:
         step: The number of the step.
+        rows: A NumPy array: which rows of the step's global batch these are.
         input_ids, targets, segment_ids, position_ids: As in `Batch`, with the shape
             [micro_batch_num * micro_batch_size, seq_len / cp_size]. None if not asked for.
         source_ids: For each row, an index into `recipe.sources`, or -1 if the row is padding.
@@ -50,6 +51,7 @@ class StepBatch:
     position_ids: torch.Tensor | None = None
     source_ids: torch.Tensor
     cu_seqlens: torch.Tensor
+    rows: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     _facts: tuple[MicroFacts, ...] = field(repr=False)
 
     @property
@@ -88,7 +90,7 @@ class StepBatch:
 
     def _part(self, start: int, stop: int) -> "StepBatch":
         size = len(self.source_ids) // self.micro_batch_num
-        tensors = {name: getattr(self, name) for name in (*FIELDS, "source_ids")}
+        tensors = {name: getattr(self, name) for name in (*FIELDS, "source_ids", "rows")}
         return StepBatch(
             step=self.step,
             **{name: t[start * size : stop * size] for name, t in tensors.items() if t is not None},
@@ -104,7 +106,8 @@ class StepBatchMaker:
         self, seq_len: int, micro_batch_size: int, columns: list[slice], max_segments: int | None
     ) -> None:
         """`columns` are the parts of each row that this CP rank keeps."""
-        self.micro_batch_size = micro_batch_size
+        most_rows = (2**31 - 1) // seq_len  # cu_seqlens is int32
+        self.micro_batch_size = _checks.integer("micro_batch_size", micro_batch_size, 1, most_rows)
         self._seq_len, self._columns, self._max_segments = seq_len, columns, max_segments
         is_kept = np.zeros(seq_len, bool)
         for kept in columns:
@@ -112,7 +115,13 @@ class StepBatchMaker:
         self._kept_plane, self._num_kept = bit_plane(is_kept), int(is_kept.sum())
 
     def make(
-        self, step: int, batch: Batch, marks: Marks, sources: Numbers, side_stream: SideStream
+        self,
+        step: int,
+        rows: NDArray[np.int64],
+        batch: Batch,
+        marks: Marks,
+        sources: Numbers,
+        side_stream: SideStream,
     ) -> tuple[StepBatch, list[torch.Tensor]]:
         """The batch, and all its tensors."""
         cu_seqlens, facts = self._segments(step, marks)
@@ -121,7 +130,9 @@ class StepBatchMaker:
         with side_stream.unpaused():
             tensors = {name: side_stream.move(array) for name, array in arrays.items()}
             side_stream.wait()
-        return StepBatch(step=step, **tensors, _facts=facts), list(tensors.values())
+        return StepBatch(step=step, rows=rows.copy(), **tensors, _facts=facts), list(
+            tensors.values()
+        )
 
     def _cut(self, array: NDArray[Any]) -> NDArray[Any]:
         if self._num_kept == self._seq_len:

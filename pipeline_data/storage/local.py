@@ -6,64 +6,134 @@ import errno
 import glob
 import os
 import stat
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
 
 from ..errors import TokenFileError
+from .retries import PASSING_ERRORS, RETRY_SECONDS, Backoff
 from .store import Kind, OpenFile
+
+Result = TypeVar("Result")
 
 # After these, the name leads nowhere. Any other error leaves open whether it does.
 _NOT_FOUND = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class LocalStore:
+    """It retries errors that may pass for `retry_seconds`, and counts the retries in `tally`."""
+
+    def __init__(self, retry_seconds: float = RETRY_SECONDS) -> None:
+        self.retry_seconds = retry_seconds
+        self.tally: Counter[str] = Counter()
+
     def kind(self, path: str) -> Kind | None:
-        try:
-            mode = os.stat(path).st_mode
-        except OSError as error:
-            if error.errno not in _NOT_FOUND:
-                raise unreadable(path, error) from None
-            return Kind.OTHER if os.path.islink(path) else None
-        if stat.S_ISDIR(mode):
-            return Kind.FOLDER
-        return Kind.FILE if stat.S_ISREG(mode) else Kind.OTHER
+        return self.patiently(path, lambda: _kind(path), was_there=False)
 
     def list(self, folder: str) -> dict[str, Kind]:
-        with _explaining(folder), os.scandir(folder) as entries:
-            return {entry.name: _kind_of(entry) for entry in entries}
+        def listing() -> dict[str, Kind]:
+            with os.scandir(folder) as entries:
+                return {entry.name: _kind_of(entry) for entry in entries}
+
+        return self.patiently(folder, listing)
 
     @contextlib.contextmanager
-    def open(self, path: str) -> Iterator[OpenFile]:
-        with _explaining(path):
-            # Without O_NONBLOCK, opening a pipe would wait for a writer.
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                status = os.fstat(descriptor)
-                if not stat.S_ISREG(status.st_mode):
-                    raise TokenFileError(f"{path} is not a regular file. Name a token file.")
-                os.set_blocking(descriptor, True)
-                yield _LocalFile(descriptor, status)
-            finally:
-                os.close(descriptor)
+    def open(
+        self, path: str, tally: Counter[str] | None = None, *, was_there: bool = False
+    ) -> Iterator[OpenFile]:
+        file = _LocalFile(self, path, tally)
+        self.patiently(path, file.open, tally, was_there=was_there)
+        try:
+            yield file
+        finally:
+            file.close()
 
     def identity(self, path: str) -> Hashable:
-        with _explaining(path):
-            status = os.stat(path)
+        status = self.patiently(path, lambda: os.stat(path))
         # Folders have no hard links, and some network file systems reuse their inode numbers.
         is_folder = stat.S_ISDIR(status.st_mode)
         return os.path.realpath(path) if is_folder else (status.st_dev, status.st_ino)
 
+    def patiently(
+        self,
+        path: str,
+        attempt: Callable[[], Result],
+        tally: Counter[str] | None = None,
+        *,
+        was_there: bool = True,
+    ) -> Result:
+        """A path that `was_there` may come back. Any other that is missing is likely misspelt."""
+        backoff = None
+        while True:
+            try:
+                return attempt()
+            except OSError as error:
+                backoff = backoff or Backoff(
+                    self.retry_seconds, self.tally if tally is None else tally
+                )
+                pause_or_raise(path, error, backoff, was_there=was_there)
+
 
 class _LocalFile:
-    def __init__(self, descriptor: int, status: os.stat_result) -> None:
-        self._descriptor, self.size_bytes = descriptor, status.st_size
-        self.version: Hashable = status.st_mtime_ns
+    def __init__(self, store: LocalStore, path: str, tally: Counter[str] | None) -> None:
+        self._store, self._path, self._tally = store, path, tally
+        self._descriptor: int | None = None
+        self.size_bytes = -1
+        self.version: Hashable = None  # the kernel notes the time itself, on each node
+
+    def open(self) -> int:
+        # Without O_NONBLOCK, opening a pipe would wait for a writer.
+        self._descriptor = descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise TokenFileError(f"{self._path} is not a regular file. Name a token file.")
+            if self.size_bytes not in (-1, status.st_size):
+                raise TokenFileError(
+                    f"{self._path} has changed its size while it was read. Wait until it is whole."
+                )
+            os.set_blocking(descriptor, True)
+        except BaseException:
+            self.close()
+            raise
+        self.size_bytes = status.st_size
+        return descriptor
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):  # a stale one is closed all the same
+                os.close(descriptor)
 
     def read(self, offset: int, num_bytes: int) -> bytes:
-        parts, stop = [], min(offset + num_bytes, self.size_bytes)
-        while offset < stop and (part := os.pread(self._descriptor, stop - offset, offset)):
-            parts.append(part)
-            offset += len(part)
+        stop = min(offset + num_bytes, self.size_bytes)
+        return self._store.patiently(self._path, lambda: self._read(offset, stop), self._tally)
+
+    def _read(self, offset: int, stop: int) -> bytes:
+        descriptor = self.open() if self._descriptor is None else self._descriptor
+        parts = []
+        try:
+            while offset < stop:
+                parts.append(os.pread(descriptor, stop - offset, offset))
+                if not parts[-1]:
+                    raise early_end()
+                offset += len(parts[-1])
+        except OSError:
+            self.close()  # it may be stale
+            raise
         return b"".join(parts)
+
+
+def early_end() -> OSError:
+    return OSError(errno.EIO, "It ends before its stated size")
+
+
+def pause_or_raise(path: str, error: OSError, backoff: Backoff, *, was_there: bool = True) -> None:
+    """Wait for the next attempt if `error` may pass, and if there is time left."""
+    if error.errno not in PASSING_ERRORS and not (was_there and error.errno == errno.ENOENT):
+        raise unreadable(path, error) from None
+    if not backoff.pause(path, str(error.strerror)):
+        raise TokenFileError(f"{unreadable(path, error)}{backoff.in_vain()}") from None
 
 
 def unreadable(path: str, error: OSError) -> TokenFileError:
@@ -81,19 +151,31 @@ def unreadable(path: str, error: OSError) -> TokenFileError:
     return TokenFileError(f"{path} does not exist. Check the path, and that it is mounted.{offer}")
 
 
-@contextlib.contextmanager
-def _explaining(path: str) -> Iterator[None]:
+def _kind(path: str) -> Kind | None:
     try:
-        yield
+        mode = os.lstat(path).st_mode
     except OSError as error:
-        raise unreadable(path, error) from None
+        if error.errno in _NOT_FOUND:
+            return None
+        raise
+    return _kind_of_target(path) if stat.S_ISLNK(mode) else _kind_of_mode(mode)
 
 
 def _kind_of(entry: os.DirEntry[str]) -> Kind:
     """The listing itself gives the kind of all but links, so this seldom costs a request."""
-    with contextlib.suppress(OSError):  # opening the entry will report it, if it is wanted
-        if entry.is_file():
-            return Kind.FILE
-        if entry.is_dir():
-            return Kind.FOLDER
-    return Kind.OTHER
+    if entry.is_symlink():
+        return _kind_of_target(entry.path)
+    return Kind.FILE if entry.is_file() else Kind.FOLDER if entry.is_dir() else Kind.OTHER
+
+
+def _kind_of_target(link: str) -> Kind:
+    try:
+        return _kind_of_mode(os.stat(link).st_mode)
+    except OSError as error:
+        if error.errno in PASSING_ERRORS:
+            raise
+        return Kind.OTHER  # opening it will report the cause, if it is wanted
+
+
+def _kind_of_mode(mode: int) -> Kind:
+    return Kind.FOLDER if stat.S_ISDIR(mode) else Kind.FILE if stat.S_ISREG(mode) else Kind.OTHER

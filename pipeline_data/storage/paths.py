@@ -1,24 +1,30 @@
 """Paths as users write them, and the store that each belongs to."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
+from ..errors import TokenFileError
 from .local import LocalStore
+from .retries import RETRY_SECONDS
 from .store import Store
+from .urls import is_url, set_secrets_aside
 
 PathLike = str | os.PathLike[str]
 
 LOCAL = LocalStore()
 
-# The other stores, by the scheme with which their paths begin: the "x" of "x://folder/file".
-STORES: dict[str, Store] = {}
+
+def store_of(path: str, options: Mapping[str, Any] | None = None) -> Store:
+    if is_url(path):
+        from .remote import remote_store
+
+        return remote_store(path, options)
+    return LocalStore((options or {}).get("retry_seconds", RETRY_SECONDS))
 
 
-def store_of(path: str) -> Store:
-    return STORES.get(path.partition("://")[0], LOCAL)
-
-
-def absolute(path: PathLike) -> str:
-    """`path` made absolute, with `~` expanded.
+def absolute(path: PathLike, *, error: type[Exception] = TokenFileError) -> str:
+    """`path` made absolute, with `~` expanded. A URL stays as it is, but loses its secrets.
 
     Links are not resolved, because files are sorted by the names that the user sees. The
     exception is a link before a `..`, which means the parent of the link's target.
@@ -26,13 +32,24 @@ def absolute(path: PathLike) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"A path must be a string or a Path, not {path!r}.")
     path = os.fsdecode(path)
-    if store_of(path) is not LOCAL:
+    if is_url(path):
+        path = set_secrets_aside(path)
+    if not _can_be_a_name(path):
+        raise error(f"No file can have the name {path!r}. Remove the character that is escaped.")
+    if is_url(path):
         return path
     parts = os.path.expanduser(path).split(os.sep)
     if os.pardir in parts:
         rest = len(parts) - parts[::-1].index(os.pardir)
         parts[:rest] = [os.path.realpath(os.sep.join(parts[:rest])).rstrip(os.sep), ""]
     return os.path.abspath(os.sep.join(parts))
+
+
+def _can_be_a_name(path: str) -> bool:
+    try:
+        return b"\0" not in (path.encode() if is_url(path) else os.fsencode(path))
+    except UnicodeEncodeError:
+        return False
 
 
 def sort_key(path: str) -> list[bytes]:

@@ -2,31 +2,32 @@
 
 import fnmatch
 import glob
-from collections.abc import Hashable, Iterator
+import warnings
+from collections.abc import Hashable
+from functools import partial
 from posixpath import dirname, join
 
 from .store import Kind, Store
+from .survey import Survey
+from .threads import in_parallel
 
-Entry = tuple[str, Kind]
+Entries = dict[str, Kind]
+
+_Ancestors = frozenset[Hashable]
 
 
 class Search:
     """Finds files in one store. It lists each folder once, however many patterns reach it."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._listings: dict[str, dict[str, Kind]] = {}
+        self._store = store if isinstance(store, Survey) else Survey(store)
 
-    def files(self, pattern: str) -> dict[str, Kind]:
+    def files(self, pattern: str) -> Entries:
         """What `matches` gives, with each folder replaced by all that is in it and not hidden."""
-        return {
-            path: kind
-            for match in self.matches(pattern).items()
-            for path, kind in self._walk(*match)
-            if kind is not Kind.FOLDER
-        }
+        found = self._with_contents(self.matches(pattern))
+        return {path: kind for path, kind in found.items() if kind is not Kind.FOLDER}
 
-    def matches(self, pattern: str) -> dict[str, Kind]:
+    def matches(self, pattern: str) -> Entries:
         """The files and folders that an absolute `pattern` names, by the rules of `glob`.
 
         Unlike there, a path that exists is taken literally, even if it is named like `run[2]`,
@@ -35,43 +36,66 @@ class Search:
         if kind := self._store.kind(pattern):
             return {pattern: kind}
         root = self.root(pattern)
-        found = {root: Kind.FOLDER}
+        found = {root: Kind.FOLDER} if root else {}
         for part in filter(None, pattern.removeprefix(root).split("/")):
-            folders = [path for path, kind in found.items() if kind is Kind.FOLDER]
-            found = dict(match for folder in folders for match in self._matches_in(folder, part))
+            for path in (path for path, kind in found.items() if kind is Kind.OTHER):
+                warnings.warn(
+                    f"{pattern} leaves out {path}, which may be a link to a folder that is not "
+                    "there. Check that it is mounted.",
+                    stacklevel=1,
+                )
+            found = {path: kind for path, kind in found.items() if kind is Kind.FOLDER}
+            if part == "**":
+                found = self._with_contents(found)
+            else:
+                in_each = in_parallel(partial(self._matches_in, part=part), list(found))
+                found = {path: kind for own in in_each for path, kind in own.items()}
         return found
 
     def root(self, pattern: str) -> str:
         """The longest start of `pattern` that is a folder."""
-        while self._store.kind(pattern) is not Kind.FOLDER:
+        while pattern and self._store.kind(pattern) is not Kind.FOLDER:
             pattern = dirname(pattern)
         return pattern
 
-    def _matches_in(self, folder: str, part: str) -> Iterator[Entry]:
-        if part == "**":
-            yield from self._walk(folder, Kind.FOLDER)
-        elif glob.has_magic(part):
-            listing = self._list(folder)
-            for name in fnmatch.filter(listing, part):
-                if part.startswith(".") or not name.startswith("."):
-                    yield join(folder, name), listing[name]
-        elif kind := self._store.kind(join(folder, part)):
-            yield join(folder, part), kind
+    def _matches_in(self, folder: str, part: str) -> Entries:
+        if not glob.has_magic(part):
+            if kind := self._store.kind(join(folder, part)):
+                return {join(folder, part): kind}
+            if self._store.store.kind(folder):  # otherwise it is away, and listing waits for it
+                return {}
+        listing = self._store.list(folder)
+        return {
+            join(folder, name): listing[name]
+            for name in fnmatch.filter(listing, part)
+            if name == part or part[0] == "." or not _is_hidden(name)
+        }
 
-    def _walk(
-        self, path: str, kind: Kind, ancestors: frozenset[Hashable] = frozenset()
-    ) -> Iterator[Entry]:
-        """`path` itself and, if it is a folder, all below it that is not hidden."""
-        if kind is not Kind.FOLDER:
-            yield path, kind
-        elif (identity := self._store.identity(path)) not in ancestors:  # links can form a circle
-            yield path, kind
-            ancestors |= {identity}
-            for name, inner_kind in self._list(path).items():
-                if not name.startswith("."):
-                    yield from self._walk(join(path, name), inner_kind, ancestors)
+    def _with_contents(self, entries: Entries) -> Entries:
+        """`entries` and all below them that is not hidden, found one depth at a time."""
+        found: Entries = {}
+        level: list[tuple[str, Kind, _Ancestors]] = [(*e, frozenset()) for e in entries.items()]
+        while level:
+            found |= {path: kind for path, kind, _ in level if kind is not Kind.FOLDER}
+            folders = [(path, above) for path, kind, above in level if kind is Kind.FOLDER]
+            level = []
+            for (path, _), inner in zip(folders, in_parallel(self._enter, folders), strict=True):
+                if inner is not None:
+                    found[path] = Kind.FOLDER
+                    level += inner
+        return found
 
-    def _list(self, folder: str) -> dict[str, Kind]:
-        if folder not in self._listings:
-            self._listings[folder] = self._store.list(folder)
-        return self._listings[folder]
+    def _enter(self, folder: tuple[str, _Ancestors]) -> list[tuple[str, Kind, _Ancestors]] | None:
+        path, ancestors = folder
+        if (identity := self._store.identity(path)) in ancestors:  # links can form a circle
+            return None
+        ancestors |= {identity}
+        return [
+            (join(path, name), kind, ancestors)
+            for name, kind in self._store.list(path).items()
+            if not _is_hidden(name)
+        ]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "lost+found"  # which only root may list

@@ -16,7 +16,7 @@ class Kind(Enum):
 
 class OpenFile(Protocol):
     size_bytes: int
-    version: Hashable  # changes when the file is written again: a time, or an ETag
+    version: Hashable  # of a remote file: its ETag, on which later requests are conditional
 
     def read(self, offset: int, num_bytes: int) -> bytes:
         """A range of the file's bytes. It is shorter than asked only if the file ends in it."""

@@ -14,19 +14,19 @@ class RowRule(NamedTuple):
     """How delimiters divide a row into segments."""
 
     seq_len: int
-    delimiter: int = -1  # -1: a row is one segment
-    delimiter_opens: bool = False  # it is a document's first token, not its last
+    eot_token_id: int = -1  # -1: none. Without both, a row is one segment.
+    bos_token_id: int = -1
     ignore_boundary_targets: bool = False
 
     def outputs(self, batch: Batch, num_rows: int, marks: Marks | None) -> "kernels.Assembly":
         """The arrays to fill, and this rule, in the form that the kernels take."""
-        seq_len, delimiter, delimiter_opens, ignore_boundary_targets = self
+        seq_len, eot_token_id, bos_token_id, ignore_boundary_targets = self
         try:
             return kernels.Assembly(
                 num_rows,
                 seq_len,
-                delimiter,
-                delimiter_opens,
+                eot_token_id,
+                bos_token_id,
                 ignore_boundary_targets,
                 batch.input_ids,
                 batch.targets,

@@ -79,7 +79,13 @@ def empty_batch(
 ) -> Batch:
     """All fields lie in one aligned block, which the allocator can reuse without page faults."""
     starts, num_bytes = _layout(num_rows * seq_len, fields)
-    block = allocate(num_bytes + _CACHE_LINE)
+    try:
+        block = allocate(num_bytes + _CACHE_LINE)
+    except MemoryError:
+        raise MemoryError(
+            f"{num_rows:,} rows of {seq_len:,} tokens take {num_bytes / 2**30:,.0f} GiB. Ask for "
+            "fewer rows at once. If global_batch_size was meant in tokens, give it in rows."
+        ) from None
     first = kernels.bytes_to_cache_line(block)
     batch, shape = Batch(), (num_rows, seq_len)
     for name, start in starts:

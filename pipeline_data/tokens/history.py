@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import itertools
 import json
 import struct
 import warnings
@@ -11,12 +12,25 @@ from typing import Any
 
 from .. import _checks, _states
 from ..errors import StateError
-from ..order.timeline import Timeline
+from ..order.schedule import Schedule
 from .corpus import Span
 from .recipe import Recipe
+from .source import Source
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
+# What version 1 says of a source. A state has that version while it has nothing more to say.
+_FILE_FACTS = ("files", "tokens", "digests")
+_DEFAULTS = {
+    "packing": "windows",
+    "boundaries": "delimiter",
+    "overlong": None,
+    "pad_to_multiple": 1,
+}
+
+_SIGNS_OF_DAMAGE = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
+)
 _DIGEST_BYTES = 6
 _DIGEST_CHARACTERS = 8  # in base64
 
@@ -28,19 +42,29 @@ class History:
     """
 
     def __init__(
-        self, recipe: Recipe, split: str, spans: Sequence[Sequence[Span]], timeline: Timeline
+        self,
+        recipe: Recipe,
+        split: str,
+        seq_len: int,
+        spans: Sequence[Sequence[Span]],
+        schedule: Schedule,
     ) -> None:
-        self._settings = {"split": split, "seed": recipe.seed, "seq_len": recipe.seq_len}
+        self._settings = {"split": split, "seed": recipe.seed, "seq_len": seq_len}
         self._spans = dict(zip((source.name for source in recipe.sources), spans, strict=True))
-        self._timeline = timeline
+        self._recipe, self._schedule, self._timeline = recipe, schedule, schedule.timeline
 
     def state_at(self, step: int) -> dict[str, Any]:
-        drawn = self._timeline.stretch_at(step - 1).draws_before(step) if step else ()
-        names = [name for name, draws in zip(self._spans, drawn, strict=False) if draws]
+        # What a phase at `step` skips is not in the past yet.
+        sample = self._timeline.stretch_at(step - 1).first_sample_of(step) if step else 0
+        drawn = self._timeline.draws_before(sample).tolist()
+        names = [name for name, draws in zip(self._spans, drawn, strict=True) if draws]
         sources = {name: self._sources[name] for name in names}
-        history = {**self._settings, "phases": self._phases_before(step), "sources": sources}
+        phases = self._phases_before(step)
+        history = {**self._settings, "phases": phases, "sources": sources}
+        has_more = any(len(facts) > len(_FILE_FACTS) for facts in sources.values())
+        version = 2 if has_more or any("seq_len" in phase for phase in phases) else 1
         text = json.dumps(history, sort_keys=True, separators=(",", ":"))
-        return {"version": STATE_VERSION, "step": step, "history": text}
+        return {"version": version, "step": step, "history": text}
 
     def claims(self) -> dict[str, Any]:
         """What ranks compare to be sure that they have the same stream, fit for a message."""
@@ -61,7 +85,7 @@ class History:
         try:
             past = json.loads(text)
             differences = list(self._differences(past, step))
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except _SIGNS_OF_DAMAGE as error:
             raise StateError(
                 f"The history in this state is damaged ({error!r}). Load an earlier checkpoint."
             ) from None
@@ -71,7 +95,10 @@ class History:
             f"The state at step {step:,} has another past: {_checks.listed(differences, '; ')}."
         )
         if past["seq_len"] != self._settings["seq_len"]:
-            raise StateError(f"{message} A run cannot change its seq_len: restore it.")
+            raise StateError(
+                f"{message} Restore the recipe's seq_len, and change it in a phase: "
+                f"Phase({step}, seq_len={self._settings['seq_len']})."
+            )
         if strict:
             raise StateError(
                 f"{message} Restore that, and make changes in a new source or in a phase from step "
@@ -83,19 +110,21 @@ class History:
 
     @cached_property
     def _sources(self) -> dict[str, dict[str, Any]]:
+        units = {
+            source: course.unit if course.unit != course.seq_len else None
+            for leg, courses in self._schedule.legs
+            for source, course in zip(leg.mix.sources.tolist(), courses, strict=True)
+            if course.first_draw == 0  # the last such course is the one in which it is first drawn
+        }
         return {
-            name: {
-                "files": len(spans),
-                "tokens": sum(span.num_tokens for span in spans),
-                "digests": "".join(map(_digest, spans)),
-            }
-            for name, spans in self._spans.items()
+            source.name: _facts(source, self._spans[source.name], units.get(index))
+            for index, source in enumerate(self._recipe.sources)
         }
 
     def _phases_before(self, step: int) -> list[dict[str, Any]]:
-        """The phases that start before `step`. Weights are given only where they change."""
+        """The phases that start before `step`. Weights and `seq_len` stand only as changes."""
         phases: list[dict[str, Any]] = []
-        weights = None
+        mix, seq_len = None, self._settings["seq_len"]
         for stretch in self._timeline.stretches:
             if stretch.start_step < step:
                 phase: dict[str, Any] = {
@@ -103,9 +132,10 @@ class History:
                     "skip_steps": stretch.skip_steps,
                     "global_batch_size": stretch.batch_size,
                 }
-                if stretch.mixture.weights != weights:
-                    weights = stretch.mixture.weights
-                    phase["weights"] = {name: weight for name, weight in weights.items() if weight}
+                if stretch.mix is not mix:
+                    mix, phase["weights"] = stretch.mix, stretch.mix.mixture.weights
+                if stretch.seq_len != seq_len:
+                    seq_len = phase["seq_len"] = stretch.seq_len
                 phases.append(phase)
         return phases
 
@@ -118,9 +148,11 @@ class History:
         for name, then in past["sources"].items():
             if name not in self._sources:
                 yield f"source {name!r} was drawn from and is now missing"
-            elif then != self._sources[name]:
+            elif setting := _change_of_settings(then, self._sources[name]):
+                yield f"source {name!r} {setting}"
+            elif _without_delimiters(then) != _without_delimiters(self._sources[name]):
                 yield f"source {name!r} {self._change_of_files(name, then)}"
-        if change := _change_of_phases(past["phases"], self._phases_before(step)):
+        if change := _change_of_phases(past["phases"], self._phases_before(step), past["seq_len"]):
             yield change
 
     def _change_of_files(self, name: str, then: dict[str, Any]) -> str:
@@ -138,7 +170,59 @@ class History:
                 f"had {then['files']:,} files with {then['tokens']:,} tokens, "
                 f"and now has {now['files']:,} with {now['tokens']:,}{named}"
             )
-        return f"has other tokens{named}" if new else "has files whose names sort in another order"
+        if new or digests != now["digests"]:
+            return (
+                f"has other tokens{named}" if new else "has files whose names sort in another order"
+            )
+        if then.get("masks") != now.get("masks"):
+            has_both = "masks" in then and "masks" in now
+            return (
+                "has other loss masks"
+                if has_both
+                else f"has {'lost' if 'masks' in then else 'got'} loss masks"
+            )
+        return "has other document ends: an index has changed"
+
+
+def _facts(source: Source, spans: Sequence[Span], unit: int | None) -> dict[str, Any]:
+    """`unit` is the one in which the source is first shuffled, if that is longer than a row."""
+    facts: dict[str, Any] = {
+        "files": len(spans),
+        "tokens": sum(span.num_tokens for span in spans),
+        "digests": "".join(map(_digest, spans)),
+    }
+    settings = {name: getattr(source, name) for name in _DEFAULTS}
+    if source.is_packed:
+        del settings["boundaries"]  # which has no effect then
+    facts |= {name: value for name, value in settings.items() if value != _DEFAULTS[name]}
+    if unit:
+        facts["max_seq_len"] = unit
+    if source.needs_ends:
+        facts["ends"] = _tag([span.ends.digest.hex() for span in spans if span.ends])
+    if scanned := [s.ends.delimiters for s in spans if s.ends and s.ends.delimiters]:
+        facts["delimiters"] = list(scanned[0])
+    if any(span.mask for span in spans):
+        facts["masks"] = _tag([span.mask and span.mask.digest.hex() for span in spans])
+    return facts
+
+
+def _change_of_settings(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+    for name, default in (*_DEFAULTS.items(), ("max_seq_len", None)):
+        if (was := then.get(name, default)) != (is_now := now.get(name, default)):
+            return f"had the {name} {was!r} and now has {is_now!r}"
+    if then.get("delimiters", now.get("delimiters")) != now.get(
+        "delimiters", then.get("delimiters")
+    ):
+        return (
+            f"was divided into documents by eot_token_id and bos_token_id {then['delimiters']}, "
+            f"and is now by {now['delimiters']}"
+        )
+    return None
+
+
+def _without_delimiters(facts: dict[str, Any]) -> dict[str, Any]:
+    """A scanned source may be converted to a format with an index, if the ends stay the same."""
+    return {name: value for name, value in facts.items() if name != "delimiters"}
 
 
 def _step_and_history(state: Mapping[str, Any]) -> tuple[int, str]:
@@ -150,10 +234,10 @@ def _step_and_history(state: Mapping[str, Any]) -> tuple[int, str]:
         )
     try:
         _states.refuse_newer(_checks.integer("version", state["version"], 1), STATE_VERSION)
-        return _checks.integer("step", state["step"]), state["history"]
+        return _checks.integer("step", state["step"], 0, _checks.INT64_MAX), state["history"]
     except StateError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise StateError(
             f"This state is damaged ({error!r}). Load an earlier checkpoint."
         ) from None
@@ -161,7 +245,7 @@ def _step_and_history(state: Mapping[str, Any]) -> tuple[int, str]:
 
 def _digest(span: Span) -> str:
     """It covers ids, not bytes, so that a corpus may be converted to another format or dtype."""
-    facts = struct.pack("<qq", span.first_token, span.num_tokens) + span.file.fingerprint.digest
+    facts = struct.pack("<qq", span.first_token, span.num_tokens) + span.file.digest
     return base64.b64encode(hashlib.blake2b(facts, digest_size=_DIGEST_BYTES).digest()).decode()
 
 
@@ -170,18 +254,19 @@ def _tag(value: Any) -> str:
     return f"#{hashlib.blake2b(text.encode(), digest_size=_DIGEST_BYTES).hexdigest()}"
 
 
-def _change_of_phases(phases_then: list[Any], phases_now: list[Any]) -> str | None:
+def _change_of_phases(phases_then: list[Any], phases_now: list[Any], seq_len: int) -> str | None:
     """The first difference, in words."""
     if phases_then == phases_now:
         return None
-    then: dict[str, Any] = {}
-    now: dict[str, Any] = {}
-    for step in sorted({phase["start_step"] for phase in phases_then + phases_now}):
-        for settings, phases in ((then, phases_then), (now, phases_now)):
-            settings["skip_steps"] = 0
-            for phase in phases:
-                settings.update(phase if phase["start_step"] == step else {})
-        for name in ("global_batch_size", "skip_steps"):
+    then: dict[str, Any] = {"seq_len": seq_len}
+    now = dict(then)
+    changes = [(then, phase) for phase in phases_then] + [(now, phase) for phase in phases_now]
+    changes.sort(key=lambda change: change[1]["start_step"])
+    for step, at_step in itertools.groupby(changes, lambda change: change[1]["start_step"]):
+        then["skip_steps"] = now["skip_steps"] = 0
+        for settings, phase in at_step:
+            settings.update(phase)
+        for name in ("seq_len", "global_batch_size", "skip_steps"):
             if then[name] != now[name]:
                 return f"{name} at step {step:,} was {then[name]:,} and is now {now[name]:,}"
         if then["weights"] != now["weights"]:

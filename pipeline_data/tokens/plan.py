@@ -13,8 +13,8 @@ from .marks import Marks, blank_marks
 class Plan(NamedTuple):
     """Some rows of one step, as integers: all that is needed to read them.
 
-    A row is its pieces end to end, and then zeros up to `seq_len + 1` tokens. A window is a row
-    of one piece, and padding is a row of none. With `seq_len` 4, a window of file 7 and a row of
+    A row has `seq_len + 1` tokens: its pieces, and zeros wherever none is. A window is a row of
+    one piece, and padding is a row of none. With `seq_len` 4, a window of file 7 and a row of
     padding are:
 
         Plan(source=[0, -1], pass_index=[0, -1], row=[0], file=[7], offset=[8], length=[5], ...)
@@ -30,6 +30,14 @@ class Plan(NamedTuple):
     length: Numbers
 
     marks: Marks | None = None  # for each row, unless delimiters say everything
+    column: Numbers | None = None  # where in its row each piece starts, unless they lie end to end
+
+    def columns(self) -> NDArray[np.int64]:
+        if self.column is not None:
+            return np.asarray(self.column)
+        starts = np.cumsum(self.length) - self.length
+        columns: NDArray[np.int64] = starts - starts[np.searchsorted(self.row, self.row)]
+        return columns
 
     def first_pieces(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The file and the offset of each row's first piece, or -1 if it has none."""
@@ -50,7 +58,7 @@ def merge(parts: Sequence[tuple[NDArray[np.int64], Plan]], seq_len: int) -> Plan
             marks = blank_marks(num_rows, seq_len) if marks is None else marks
             marks[rows] = plan.marks
     pieces = np.hstack(
-        [np.array([rows.take(p.row), p.file, p.offset, p.length]) for rows, p in parts]
+        [np.array([rows.take(p.row), p.file, p.offset, p.length, p.columns()]) for rows, p in parts]
     )
-    row, file, offset, length = pieces.take(np.argsort(pieces[0], kind="stable"), axis=1)
-    return Plan(source, pass_index, row, file, offset, length, marks)
+    row, file, offset, length, column = pieces.take(np.argsort(pieces[0], kind="stable"), axis=1)
+    return Plan(source, pass_index, row, file, offset, length, marks, column)

@@ -12,14 +12,14 @@ from numpy.typing import DTypeLike, NDArray
 from .. import _checks
 from ..errors import TokenFileError
 from ..formats import dtypes
-from ..formats.file_sets import refuse_narrow_dtype
+from ..formats.file_sets import check_declared_dtype
 from ..formats.token_file import TokenFile
 from ..order.pcg64 import MAX_TABLE_SIZE, WeightedDraws, permutation_table
 from ..storage.paths import PathLike
 from .assembly import RowRule
 from .batch import empty_batch
 from .plan import Plan
-from .reader import RowReader
+from .reader import RowReader, TokenFiles
 from .recipe import MAX_SEQ_LEN
 
 if TYPE_CHECKING:
@@ -144,9 +144,10 @@ class ReadOnceDataset:
             )
         self._draws = WeightedDraws(self.seed, self._weights, self.samples_per_step)
         self._files = [_open(path, dtype, self.seq_len) for path in bin_paths]
-        refuse_narrow_dtype(self._files, self.eot)
+        check_declared_dtype(self._files, [self.eot])
         self.n_windows = [(file.num_tokens - 1) // self.seq_len for file in self._files]
-        self._reader = RowReader(self._files, RowRule(self.seq_len, self.eot), vocab_size=None)
+        files = TokenFiles(self._files, masks=[None] * len(self._files), vocab_size=None)
+        self._reader = RowReader(files, RowRule(self.seq_len, self.eot))
 
     def __getstate__(self) -> dict[str, Any]:
         made_on_demand = ("data", "perm", "_stage", "_table_of")
@@ -156,7 +157,7 @@ class ReadOnceDataset:
         """The file of a sample, the number of its window in that file, and its tokens."""
         slot = _checks.index("slot", slot, self.samples_per_step, error=IndexError)
         plan = self._plan(step, slice(slot, slot + 1))
-        tokens = self._reader.read(plan).tokens.view(f"u{self._reader.width}")[0]
+        tokens = self._reader.read(plan).tokens.view(f"u{self._reader.files.width}")[0]
         return int(plan.file[0]), int(plan.offset[0]) // self.seq_len, tokens.astype(np.int64)
 
     def get_numpy(
@@ -244,11 +245,16 @@ def _open(path: PathLike, dtype: DTypeLike | None, seq_len: int) -> TokenFile:
     if file.format == "raw" and dtype is None:
         head = file.read(0, min(file.num_tokens, _SNIFFED_TOKENS))
         if (suspicion := dtypes.suspect(head)) and not suspicion.is_too_narrow:
-            sign, likely, _ = suspicion
+            sign, likely = suspicion.sign, suspicion.likely_dtype
             raise TokenFileError(
                 f"{file.path} has no header, and read as uint32 {sign}. It looks like {likely}: "
                 f'pass dtype="{likely}", or dtype="uint32" if the ids are really that large.'
             )
+    if file.stored.store.kind(f"{file.path}.loss"):
+        raise TokenFileError(
+            f"{file.path} comes with a loss mask, {file.path}.loss, which ReadOnceDataset would "
+            "not apply. Use Recipe and TokenStream, or move the mask away."
+        )
     if file.num_tokens <= seq_len:
         raise TokenFileError(
             f"{file.path} has {file.num_tokens:,} tokens, but a window takes seq_len + 1 = "
@@ -264,7 +270,9 @@ def _open(path: PathLike, dtype: DTypeLike | None, seq_len: int) -> TokenFile:
 
 def _memory_map(files: list[TokenFile], index: int) -> NDArray[Any]:
     file = files[index]
-    return np.memmap(file.path, file.dtype, "r", file.layout.header_bytes, (file.num_tokens,))
+    return np.memmap(
+        file.path, file.dtype, "r", file.stored.layout.header_bytes, (file.num_tokens,)
+    )
 
 
 def _order_of_windows(seed: int, n_windows: list[int], file: int) -> NDArray[np.int32]:

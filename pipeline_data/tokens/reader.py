@@ -1,7 +1,8 @@
 """The third station of a step: from a plan to the tokens of its rows."""
 
-import os
+from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,113 +10,158 @@ import numpy as np
 from .._native import kernels
 from ..errors import TokenFileError
 from ..formats.dtypes import ID_LIMIT
-from ..formats.token_file import TokenFile, changed_error, read_bytes
-from ..storage.local import unreadable
-from ..storage.paths import LOCAL, store_of
+from ..formats.masks import Mask, bad_value_error
+from ..formats.stored import Stored
+from ..formats.token_file import TokenFile
 from .assembly import RowRule
 from .batch import Batch
-from .compact import CompactRows
-from .marks import Marks
+from .compact import Bytes, CompactRows
+from .file_table import FileTable, Recovery, TableRow
+from .marks import Marks, blank_marks
 from .plan import Plan
 
-
-class FileEntry(NamedTuple):
-    """What the kernel needs to know to read a file."""
-
-    path: bytes
-    size_bytes: int
-    header_bytes: int
-    head_bytes: int  # of the first tokens, which `head_checksum` covers
-    head_checksum: int
-    item_bytes: int
-    is_swapped: bool  # the file has the other byte order
-    id_limit: int  # an id from here on is an error
+Requests = list[Future[bytes] | None]  # for each piece, its tokens and its mask; None if local
 
 
-class RowReader:
-    """Reads the plans whose `file` is an index into `files`, and checks their ids.
+class Reading(NamedTuple):
+    """How to read one plan."""
 
-    The kernel reads local files itself, without the GIL. It opens them on demand, and all readers
-    of a process share one bounded set of open files. Pieces in any other store are fetched first,
-    and handed to the kernel.
-    """
+    num_threads: int = 1
+    tally: Counter[str] | None = None  # counts requests and retries
+    requests: Requests | None = None  # if `request` has been called for the plan already
 
-    def __init__(self, files: Sequence[TokenFile], rule: RowRule, vocab_size: int | None) -> None:
-        self.rule = rule
-        self._files, self._vocab_size = files, vocab_size
+
+PLAINLY = Reading()
+
+
+class TokenFiles:
+    """The files that a plan's `file` is an index into, with their loss masks."""
+
+    def __init__(
+        self, files: Sequence[TokenFile], masks: Sequence[Mask | None], vocab_size: int | None
+    ) -> None:
+        self.vocab_size = vocab_size
         dtypes = {file.dtype for file in files}
         # The bytes of a token in a compact row, whichever dtype its file has.
         self.width = 2 if all(dtype.itemsize <= 2 for dtype in dtypes) else 4
-        self.row_bytes = (rule.seq_len + 1) * self.width
         limits = {dtype: min(np.iinfo(dtype).max + 1, vocab_size or ID_LIMIT) for dtype in dtypes}
-        entries = tuple(_entry(file, limits[file.dtype]) for file in files)
-        self.kernel = kernels.FileTable(entries, rule.seq_len, self.width)
-        self._item_bytes = np.array([entry.item_bytes for entry in entries])
-        self._remote = {i for i, file in enumerate(files) if store_of(os.fspath(file)) is not LOCAL}
+        rows, mask_rows = [], list[TableRow]()
+        for file, mask in zip(files, masks, strict=True):
+            rows.append(
+                TableRow(
+                    file.stored, limits[file.dtype], len(files) + len(mask_rows) if mask else -1
+                )
+            )
+            mask_rows += [TableRow(mask.stored)] if mask else []
+        self.table, self.has_masks = FileTable(rows + mask_rows), bool(mask_rows)
+        sizes = [[s.layout.dtype.itemsize for s in self.parts_of(f) if s] for f in range(len(rows))]
+        self._bytes_a_token = np.array(list(map(sum, sizes)), np.int64)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowReader, (self._files, self.rule, self._vocab_size)
-
-    @property
-    def is_local(self) -> bool:
-        return not self._remote
-
-    def read(self, plan: Plan, num_threads: int = 1) -> CompactRows:
-        tokens = np.empty((len(plan.source), self.row_bytes), np.uint8)
-        fetched = self._fetch(plan) if self._remote else None
-        if failure := self.kernel.read(plan, None, tokens, num_threads, fetched):
-            raise self._error(plan, *failure)
-        return CompactRows(tokens, plan.marks)
-
-    def read_and_assemble(
-        self, plan: Plan, batch: Batch, marks: Marks | None = None, num_threads: int = 1
-    ) -> None:
-        """`read` and `assemble` in one pass, while each row is still in the processor's cache."""
-        outputs = self.rule.outputs(batch, len(plan.source), marks)
-        fetched = self._fetch(plan) if self._remote else None
-        if failure := self.kernel.read(plan, outputs, None, num_threads, fetched):
-            raise self._error(plan, *failure)
+    def parts_of(self, file: int) -> tuple[Stored, Stored | None]:
+        """Its tokens and its mask."""
+        stored, _, mask = self.table.rows[file]
+        return stored, self.table.rows[mask].stored if mask >= 0 else None
 
     def stored_bytes(self, plan: Plan) -> int:
-        """How many bytes the pieces of `plan` take in their files."""
-        return int(self._item_bytes.take(plan.file) @ plan.length)
+        """How many bytes the pieces of `plan` take in their files, masks included."""
+        return int(self._bytes_a_token.take(plan.file) @ plan.length)
 
-    def _fetch(self, plan: Plan) -> list[bytes | None]:
+    def request(self, plan: Plan, tally: Counter[str] | None) -> Requests:
+        """Start to fetch what is remote: one request for each piece, and one for its mask."""
         pieces = zip(plan.file.tolist(), plan.offset.tolist(), plan.length.tolist(), strict=True)
         return [
-            read_bytes(self._files[file], offset, length) if file in self._remote else None
+            part.request(part.layout.byte_of(offset), length * part.layout.dtype.itemsize, tally)
+            if part and part.is_remote
+            else None
             for file, offset, length in pieces
+            for part in self.parts_of(file)
         ]
 
-    def _error(self, plan: Plan, piece: int, cause: str, detail: int) -> TokenFileError:
-        file = self._files[int(plan.file[piece])]
-        if cause == "errno":
-            return unreadable(os.fspath(file), OSError(detail, os.strerror(detail)))
-        if cause == "id":
-            return _bad_id_error(file, int(plan.offset[piece]) + detail, self._vocab_size)
-        return changed_error(file)
+
+def cancel(requests: Requests) -> None:
+    for request in filter(None, requests):
+        request.cancel()
 
 
-def _entry(file: TokenFile, id_limit: int) -> FileEntry:
-    return FileEntry(
-        path=os.fsencode(file),
-        size_bytes=file.layout.size_bytes,
-        header_bytes=file.layout.header_bytes,
-        head_bytes=file.fingerprint.num_bytes,
-        head_checksum=file.fingerprint.checksum,
-        item_bytes=file.dtype.itemsize,
-        is_swapped=not file.dtype.isnative,
-        id_limit=id_limit,
-    )
+class RowReader:
+    """Reads plans of one `seq_len`, and checks their ids.
 
+    The kernel reads local files itself, without the GIL. Remote pieces are fetched first, and
+    handed to the kernel.
+    """
 
-def _bad_id_error(file: TokenFile, offset: int, vocab_size: int | None) -> TokenFileError:
-    token_id = int(file.read(offset, 1)[0])
-    rule = f"vocab_size is {vocab_size:,}" if vocab_size else "ids run from 0 to 2**32 - 1"
-    suspects = [f"the dtype ({file.dtype.name}) is wrong"] * (file.format == "raw")
-    suspects += ["another tokenizer wrote the file"] * bool(vocab_size)
-    causes = ", or ".join([*suspects, "the file is damaged"])
-    return TokenFileError(
-        f"{file.path} has the id {token_id:,} at offset {offset:,}, but {rule}. "
-        f"Find out whether {causes}: `python -m pipeline_data check` helps."
-    )
+    def __init__(self, files: TokenFiles, rule: RowRule) -> None:
+        self.files, self.rule = files, rule
+        self.row_bytes = (rule.seq_len + 1) * files.width
+        self.kernel = kernels.Reader(files.table.kernel, rule.seq_len, files.width)
+        self.is_plain = not (files.has_masks or files.table.has_remote_files)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowReader, (self.files, self.rule)
+
+    def read(self, plan: Plan, how: Reading = PLAINLY) -> CompactRows:
+        tokens = np.empty((len(plan.source), self.row_bytes), np.uint8)
+        return CompactRows(tokens, self._read(plan, None, tokens, how))
+
+    def read_and_assemble(
+        self, plan: Plan, batch: Batch, marks: Marks | None = None, how: Reading = PLAINLY
+    ) -> None:
+        """`read` and `assemble` in one pass, while each row is still in the processor's cache."""
+        self._read(plan, self.rule.outputs(batch, len(plan.source), marks), None, how)
+
+    def _read(
+        self, plan: Plan, outputs: "kernels.Assembly | None", tokens: Bytes | None, how: Reading
+    ) -> Marks | None:
+        """Returns the plan's marks, with the loss masks added."""
+        fetched, marked = None, plan
+        if not self.is_plain:
+            fetched, marked = self._fetch(plan, how), self._with_fresh_marks(plan)
+        failure = self.kernel.read(marked, outputs, tokens, how.num_threads, fetched)
+        if not failure:
+            return marked.marks
+        recovery, first_row = Recovery(self.files.table, how.tally), 0
+        while failure:
+            piece, cause, detail, file, row = failure
+            if cause in ("id", "mask"):
+                raise self._value_error(file, int(plan.offset[piece]) + detail, cause)
+            if row > first_row:
+                recovery.note_progress()
+            recovery.after(file, cause, detail)
+            first_row = row
+            if cause == "touched":  # anything that was read may be wrong
+                first_row, marked = 0, self._with_fresh_marks(plan)
+            failure = self.kernel.read(marked, outputs, tokens, how.num_threads, fetched, first_row)
+        return marked.marks
+
+    def _with_fresh_marks(self, plan: Plan) -> Plan:
+        if not self.files.has_masks:
+            return plan
+        is_blank = plan.marks is None
+        marks = (
+            blank_marks(len(plan.source), self.rule.seq_len) if is_blank else np.array(plan.marks)
+        )
+        return Plan(*plan[:6], marks, plan.column)
+
+    def _fetch(self, plan: Plan, how: Reading) -> list[bytes | None] | None:
+        if not self.files.table.has_remote_files:
+            return None
+        requests = how.requests or self.files.request(plan, how.tally)
+        try:
+            return [request.result() if request else None for request in requests]
+        except BaseException:
+            cancel(requests)
+            raise
+
+    def _value_error(self, file: int, offset: int, cause: str) -> TokenFileError:
+        stored, vocab_size = self.files.table.rows[file].stored, self.files.vocab_size
+        value, (format, dtype, _, _) = int(stored.read(offset, 1)[0]), stored.layout
+        if cause == "mask":
+            return bad_value_error(stored.path, value)
+        rule = f"vocab_size is {vocab_size:,}" if vocab_size else "ids run from 0 to 2**32 - 1"
+        suspects = [f"the dtype ({dtype.name}) is wrong"] * (format == "raw")
+        suspects += ["another tokenizer wrote the file"] * bool(vocab_size)
+        causes = ", or ".join([*suspects, "the file is damaged"])
+        return TokenFileError(
+            f"{stored.path} has the id {value:,} at offset {offset:,}, but {rule}. "
+            f"Find out whether {causes}: `python -m pipeline_data check` helps."
+        )

@@ -1,4 +1,4 @@
-"""What a run reads: sources, phases and the recipe that holds them. No token file is touched."""
+"""What a run reads: a recipe, with its sources and phases. No token file is touched."""
 
 import itertools
 import os
@@ -7,110 +7,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
-from numpy.typing import DTypeLike
-
 from .. import _checks
 from ..errors import RecipeError
-from ..formats.dtypes import ID_LIMIT, token_dtype
+from ..formats.document_ends import Delimiters
+from ..formats.dtypes import ID_LIMIT
 from ..storage.paths import PathLike, absolute
 from . import recipe_file
+from .source import Source as Source  # pickles of the first release look for it here
 
 MAX_SEQ_LEN = 2**31 - 2
-_MAX_BATCH_SIZE = 2**31 - 1
+_MAX_BATCH_SIZE = 2**24
 _MAX_RAMP_INCREMENTS = 10_000
 _RAMP_KEYS = ("start", "increment", "samples")
-
-
-@dataclass(frozen=True, init=False)
-class Source:
-    """Token files that are shuffled together and drawn from with one weight.
-
-    Args:
-        name: Part of the order, so a renamed source is a new one.
-        paths: A file, a Megatron prefix, a folder or a glob, or a list of these.
-        weight: Its share of the samples. If no source has a weight, they follow the sizes.
-        dtype: The type of the ids in files without a header, such as "uint16".
-        max_passes: The stream ends before it would read the source more often than this.
-        validation_tokens: Hold out this many tokens from its end.
-        validation_fraction: Or hold out this share of its tokens, from its end.
-        validation_paths: Or hold out these files. With no `paths`, the source is only validated on.
-        ignore_loss_mask: Accept datatrove files although their `.loss` masks are not applied.
-
-    Example:
-        >>> Source("web", "web/*.bin", weight=3, dtype="uint16", validation_tokens=10**6).weight
-        3
-    """
-
-    name: str
-    paths: tuple[str, ...]
-    weight: float | None
-    dtype: np.dtype[Any] | None
-    max_passes: float | None
-    validation_tokens: int
-    validation_paths: tuple[str, ...] | None
-    ignore_loss_mask: bool
-    validation_fraction: float
-
-    def __init__(
-        self,
-        name: str,
-        paths: PathLike | Iterable[PathLike] | None = None,
-        *,
-        weight: float | None = None,
-        dtype: DTypeLike | None = None,
-        max_passes: float | None = None,
-        validation_tokens: int = 0,
-        validation_fraction: float = 0,
-        validation_paths: PathLike | Iterable[PathLike] | None = None,
-        ignore_loss_mask: bool = False,
-    ) -> None:
-        if not isinstance(name, str) or not name:
-            raise RecipeError(
-                f"The name of a source must be a string that is not empty, not {name!r}."
-            )
-        of = f"of source {name!r}"
-        if validation_paths is not None:
-            validation_paths = _patterns(f"validation_paths {of}", validation_paths)
-        if paths is None and validation_paths is None:
-            raise RecipeError(f"Source {name!r} lacks the key 'paths'. Add it.")
-        if validation_paths and (paths is None or paths == ()):
-            if weight:
-                raise RecipeError(f"Source {name!r} has a weight, but no paths to train on.")
-            paths, weight = (), 0
-        else:
-            paths = _patterns(f"paths {of}", paths)
-        if isinstance(validation_tokens, float) and 0 < validation_tokens < 1:
-            raise TypeError(
-                f"validation_tokens {of} counts tokens, so it cannot be {validation_tokens}. "
-                "For a share, use validation_fraction."
-            )
-        vars(self).update(
-            name=name,
-            paths=paths,
-            weight=None if weight is None else _amount(f"weight {of}", weight),
-            dtype=None if dtype is None else token_dtype(dtype),
-            max_passes=None if max_passes is None else _amount(f"max_passes {of}", max_passes),
-            validation_tokens=_integer(f"validation_tokens {of}", validation_tokens, 0),
-            validation_fraction=_amount(f"validation_fraction {of}", validation_fraction),
-            validation_paths=validation_paths,
-            ignore_loss_mask=_checks.flag(f"ignore_loss_mask {of}", ignore_loss_mask),
-        )
-        if max_passes == 0:
-            raise RecipeError(f"max_passes {of} must be above 0. To draw nothing, use weight=0.")
-        if validation_fraction >= 1:
-            raise RecipeError(
-                f"validation_fraction {of} must be below 1, not {validation_fraction}. "
-                "For 3%, write 0.03."
-            )
-        ways = ("validation_tokens", "validation_fraction", "validation_paths")
-        if len(given := [way for way in ways if getattr(self, way)]) > 1:
-            raise RecipeError(f"Source {name!r} has both {given[0]} and {given[1]}. Keep one.")
-
-    @property
-    def has_validation(self) -> bool:
-        """Whether it holds any tokens out."""
-        return bool(self.validation_tokens or self.validation_fraction or self.validation_paths)
 
 
 @dataclass(frozen=True, init=False)
@@ -121,8 +29,9 @@ class Phase:
         start_step: The first step with the change.
         weights: By the source's name. A source that is left out gets 0.
         global_batch_size: The rows of a step.
+        seq_len: The tokens of a row.
         skip_steps: First jump over the data of this many steps, as after a loss spike. They have
-            the earlier weights and batch size. Step numbers do not jump.
+            the earlier weights and sizes. Step numbers do not jump.
 
     Example:
         >>> sources, phases = [Source("web", "web.npy")], [Phase(100, global_batch_size=32)]
@@ -135,6 +44,7 @@ class Phase:
     weights: dict[str, float] | None
     global_batch_size: int | None
     skip_steps: int
+    seq_len: int | None
 
     def __init__(
         self,
@@ -143,6 +53,7 @@ class Phase:
         weights: Mapping[str, float] | None = None,
         global_batch_size: int | None = None,
         skip_steps: int = 0,
+        seq_len: int | None = None,
     ) -> None:
         start_step = _integer("start_step of a phase", start_step, 0)
         of = f"the phase at step {start_step}"
@@ -155,8 +66,11 @@ class Phase:
         if global_batch_size is not None:
             name = f"global_batch_size of {of}"
             global_batch_size = _integer(name, global_batch_size, 1, _MAX_BATCH_SIZE)
+        if seq_len is not None:
+            seq_len = _integer(f"seq_len of {of}", seq_len, 1, MAX_SEQ_LEN)
         vars(self).update(
             start_step=start_step,
+            seq_len=seq_len,
             weights=weights,
             global_batch_size=global_batch_size,
             skip_steps=_integer(f"skip_steps of {of}", skip_steps, 0),
@@ -169,16 +83,19 @@ class Recipe:
 
     Args:
         sources: The `Source`s to mix.
-        seq_len: The tokens of a row.
+        seq_len: The tokens of a row, until a phase changes that.
         global_batch_size: The rows of a step, over all DP ranks.
         seed: Decides the order.
         eot_token_id: The token that ends a document.
-        bos_token_id: Or the token that starts one. With neither, a row is one segment.
+        bos_token_id: The token that starts one. With both, a document ends only where the first is
+            followed by the second. With neither, a window is one segment.
         vocab_size: An id from here on is an error.
         ignore_boundary_targets: Do not train to predict a document from the one before it.
-        phases: The `Phase`s that change weights or the batch size later in the run.
+        phases: The `Phase`s that change weights or sizes later in the run.
         batch_size_ramp: A dict of `start`, `increment` and `samples`. The batch grows from `start`
             to `global_batch_size` within that many samples, as in Megatron's `--rampup-batch-size`.
+        max_seq_len: A multiple of every `seq_len` that the run will have. Windows are then shuffled
+            in units of this length, so that a longer `seq_len` repeats no token.
 
     Example:
         >>> sources = [Source("web", "web.npy", weight=3), Source("code", "code.npy", weight=1)]
@@ -197,6 +114,7 @@ class Recipe:
     ignore_boundary_targets: bool
     phases: tuple[Phase, ...]
     batch_size_ramp: dict[str, int] | None = field(hash=False)
+    max_seq_len: int | None
 
     def __init__(
         self,
@@ -211,14 +129,18 @@ class Recipe:
         ignore_boundary_targets: bool = False,
         phases: Iterable[Phase] = (),
         batch_size_ramp: Mapping[str, int] | None = None,
+        max_seq_len: int | None = None,
     ) -> None:
+        if max_seq_len is not None:
+            max_seq_len = _integer("max_seq_len", max_seq_len, 1, MAX_SEQ_LEN)
         if vocab_size is not None:
             vocab_size = _integer("vocab_size", vocab_size, 1, ID_LIMIT)
         vars(self).update(
             sources=_all_of("sources", sources, Source),
             seq_len=_integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
             global_batch_size=_integer("global_batch_size", global_batch_size, 1, _MAX_BATCH_SIZE),
-            seed=_checks.integer("seed", seed, None),
+            max_seq_len=max_seq_len,
+            seed=_checks.integer("seed", seed, None, error=RecipeError),
             eot_token_id=_token_id("eot_token_id", eot_token_id, vocab_size),
             bos_token_id=_token_id("bos_token_id", bos_token_id, vocab_size),
             vocab_size=vocab_size,
@@ -228,12 +150,8 @@ class Recipe:
             phases=tuple(sorted(_all_of("phases", phases, Phase), key=lambda p: p.start_step)),
             batch_size_ramp=None if batch_size_ramp is None else _ramp(batch_size_ramp),
         )
-        if eot_token_id is not None and bos_token_id is not None:
-            raise RecipeError(
-                "A recipe has one delimiter: eot_token_id if it closes a document, bos_token_id "
-                "if it opens one. Where the corpus has both, give eot_token_id alone."
-            )
-        if self.ignore_boundary_targets and self.delimiter is None:
+        has_ends = self.delimiter is not None or any(source.needs_ends for source in self.sources)
+        if self.ignore_boundary_targets and not has_ends:
             warnings.warn(
                 "ignore_boundary_targets has no effect without eot_token_id or bos_token_id.",
                 stacklevel=2,
@@ -241,28 +159,47 @@ class Recipe:
         self._check_sources()
         self._check_phases()
         self._check_ramp()
+        self._check_seq_lens()
 
     @property
     def delimiter(self) -> int | None:
-        """`eot_token_id` or `bos_token_id`, whichever is given."""
+        """`eot_token_id`, or without one `bos_token_id`."""
         return self.bos_token_id if self.eot_token_id is None else self.eot_token_id
+
+    @property
+    def delimiters(self) -> Delimiters:
+        """`eot_token_id` and `bos_token_id`."""
+        return Delimiters(self.eot_token_id, self.bos_token_id)
+
+    @property
+    def seq_lens(self) -> tuple[int, ...]:
+        """Each `seq_len` that the run has, the first one first."""
+        return tuple(dict.fromkeys([self.seq_len, *(p.seq_len for p in self.phases if p.seq_len)]))
 
     @classmethod
     def from_toml(cls, path: PathLike) -> Self:
         """Read a recipe. Its paths are relative to the file."""
-        path = absolute(path)
+        path = absolute(path, error=RecipeError)
         with recipe_file.blaming(path):
             return cls.from_dict(recipe_file.read_toml(path), base_dir=os.path.dirname(path))
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any], *, base_dir: PathLike | None = None) -> Self:
         """A recipe from the tables of a configuration. Paths are relative to `base_dir`."""
-        base = absolute(os.curdir if base_dir is None else base_dir)
+        base = absolute(os.curdir if base_dir is None else base_dir, error=RecipeError)
         return recipe_file.build(cls, {"sources": Source, "phases": Phase}, mapping, base)
 
     def to_toml(self) -> str:
         """The text of a file from which `from_toml` reads this recipe. Its paths are absolute."""
         return recipe_file.as_toml(self, ("sources", "phases"))
+
+    def _check_seq_lens(self) -> None:
+        for seq_len in self.seq_lens:
+            if self.max_seq_len and self.max_seq_len % seq_len:
+                raise RecipeError(
+                    f"Every seq_len must divide max_seq_len, but {seq_len:,} does not divide "
+                    f"{self.max_seq_len:,}. Choose a length that does."
+                )
 
     def _check_ramp(self) -> None:
         if not self.batch_size_ramp:
@@ -341,16 +278,6 @@ def _token_id(name: str, value: Any, vocab_size: int | None) -> int | None:
         return None
     name += f", with a vocab_size of {vocab_size}," if vocab_size else ""
     return _checks.index(name, value, vocab_size or ID_LIMIT, error=RecipeError)
-
-
-def _patterns(name: str, paths: Any) -> tuple[str, ...]:
-    is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
-    patterns = list(paths) if is_list else [paths]
-    if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
-        raise TypeError(f"{name} must be a path or a list of paths, not {paths!r}.")
-    if not patterns or "" in patterns:
-        raise RecipeError(f"{name} is empty. Name a file, a Megatron prefix, a folder or a glob.")
-    return tuple(map(absolute, patterns))
 
 
 def _all_of(name: str, values: Any, kind: type) -> tuple[Any, ...]:

@@ -1,7 +1,9 @@
 """Recipes as people write them: TOML files, and the mappings of other configuration systems."""
 
 import contextlib
+import functools
 import inspect
+import itertools
 import json
 import os
 import re
@@ -13,30 +15,43 @@ import numpy as np
 
 from .. import _checks
 from ..errors import PipelineDataError, RecipeError
+from ..storage.urls import is_url, without_secrets
 
 T = TypeVar("T")
 
 _WHOLE_NUMBERS = {
     *("seq_len", "global_batch_size", "seed", "eot_token_id", "bos_token_id", "vocab_size"),
     *("validation_tokens", "start_step", "skip_steps", "start", "increment", "samples"),
+    *("max_seq_len", "pad_to_multiple"),
 }
+_LISTS_OF_PATHS = ("paths", "validation_paths", "loss_mask_paths", "validation_loss_mask_paths")
+_MAX_BYTES = 2**28
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})")
 
 
 def read_toml(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
-            data = file.read(2**26)  # a token file given by mistake is not read whole
+            data = b"".join(
+                itertools.islice(iter(lambda: file.read(2**20), b""), _MAX_BYTES // 2**20 + 1)
+            )
     except IsADirectoryError:
         raise RecipeError("It is a folder. Name the recipe's file, such as recipe.toml.") from None
     except OSError as error:
         raise RecipeError(f"It cannot be read: {error.strerror}. Check the path.") from None
+    if len(data) > _MAX_BYTES:
+        raise RecipeError(
+            f"It has more than {_MAX_BYTES // 2**20} MiB, the limit for a recipe. If it is one, "
+            "name folders or globs in place of single files."
+        )
     text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), "replace"))
     try:
-        mapping = tomllib.loads(text)
+        with _refusing_extremes():
+            mapping = tomllib.loads(text)
+            has_bad_bytes = "\ufffd" in repr(mapping)  # in a comment they do no harm
     except tomllib.TOMLDecodeError as error:
         raise RecipeError(f"This is not valid TOML: {error}.{_faulty_line(text, error)}") from None
-    if "\ufffd" in repr(mapping):  # in a comment it does no harm
+    if has_bad_bytes:
         raise RecipeError("A name or a path in it is not in UTF-8. Save the file as UTF-8.")
     return mapping
 
@@ -50,6 +65,20 @@ def blaming(path: str) -> Iterator[None]:
         raise type(error)(f"{path}: {error}") from None
 
 
+@contextlib.contextmanager
+def _refusing_extremes() -> Iterator[None]:
+    """Python's own limits on nesting and on digits are far beyond any real recipe."""
+    try:
+        yield
+    except RecursionError:
+        raise RecipeError("Its lists or tables are nested too deeply. Flatten them.") from None
+    except ValueError as error:
+        if "integer string conversion" not in str(error):
+            raise
+        raise RecipeError("It has a number with thousands of digits. Shorten it.") from None
+
+
+@_refusing_extremes()
 def build(kind: type[T], tables: Mapping[str, type], mapping: Any, base_dir: str) -> T:
     """`kind(**mapping)`, where the keys in `tables` hold lists of mappings for other kinds."""
     arguments = _arguments("The recipe", kind, mapping, base_dir, outer=None)
@@ -77,13 +106,18 @@ def as_toml(recipe: Any, tables: Sequence[str]) -> str:
 
 def _assignments(settings: Any, leave_out: Sequence[str] = ()) -> list[str]:
     lines = []
-    for key, parameter in inspect.signature(type(settings)).parameters.items():
+    for key, parameter in _parameters(settings.__class__).items():
         value = getattr(settings, key)
         if isinstance(value, np.dtype):
             value = value.name if value.isnative else value.str
         if key not in leave_out and value not in (parameter.default, ()):
             lines.append(f"{key} = {_toml_value(value)}")
     return lines
+
+
+@functools.cache
+def _parameters(kind: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(kind).parameters
 
 
 def _toml_value(value: Any) -> str:
@@ -99,11 +133,11 @@ def _arguments(
 ) -> dict[str, Any]:
     if not isinstance(mapping, Mapping):
         raise RecipeError(f"{where} must be a table of keys and values, not {mapping!r}.")
-    parameters = inspect.signature(kind).parameters
+    parameters = _parameters(kind)
     for key in mapping:
         if key not in parameters:
             advice = _checks.nearest(key, parameters) or f" Its keys are {', '.join(parameters)}."
-            if outer and key in inspect.signature(outer).parameters:
+            if outer and key in _parameters(outer):
                 advice = " It is a key of the whole recipe: move it above the first table."
             raise RecipeError(f"{where} has the unknown key {key!r}.{advice}")
     for key, parameter in parameters.items():
@@ -115,7 +149,9 @@ def _arguments(
 
 
 def _value(key: str, value: Any, base_dir: str) -> Any:
-    if key in ("paths", "validation_paths"):
+    if key == "index_dir":
+        return _path(value, base_dir)
+    if key in _LISTS_OF_PATHS:
         return [_path(path, base_dir) for path in (value if _is_list(value) else [value])]
     if key == "weights" and isinstance(value, Mapping):
         return {name: _number(weight) for name, weight in _with_dotted_names(value)}
@@ -152,13 +188,19 @@ def _path(path: Any, base_dir: str) -> Any:
     def value_of(variable: re.Match[str]) -> str:
         name = variable[1] or variable[2]
         if not os.environ.get(name):
-            raise RecipeError(f"The path {path} uses ${name}, which is not set. Export it.")
+            shown = without_secrets(os.fspath(path))
+            raise RecipeError(f"The path {shown} uses ${name}, which is not set. Export it.")
         return os.environ[name]
 
     literal = os.path.join(base_dir, path)
     if os.path.lexists(literal):
         return literal
-    return os.path.join(base_dir, os.path.expanduser(_VARIABLE.sub(value_of, os.fspath(path))))
+    path = _VARIABLE.sub(value_of, os.fspath(path))
+    if is_url(path):
+        return path
+    with contextlib.suppress(ValueError):  # `Source` refuses such a name
+        path = os.path.expanduser(path)
+    return os.path.join(base_dir, path)
 
 
 def _is_list(value: Any) -> bool:
@@ -170,6 +212,7 @@ def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
         return " It holds zero bytes: name a recipe, saved as UTF-8."
     number = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+    line = re.sub(r"(?<=://)\S*", "...", line)  # a URL may hold a secret
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         advice = " Use straight quotes."
     elif "\xa0" in line:

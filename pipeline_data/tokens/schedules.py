@@ -1,40 +1,55 @@
 """From a recipe, and the number of rows in each of its sources, to the schedule of a split."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
-import numpy as np
-
-from .._checks import INT64_MAX
 from ..errors import RecipeError
+from ..order.courses import CountRows, FirstUnit, courses_of
 from ..order.ramp import Ramp
-from ..order.schedule import Ending, Schedule
+from ..order.schedule import Ending, Legs, Schedule
 from ..order.timeline import Timeline
 from .recipe import Phase, Recipe
 
 
-def training_schedule(recipe: Recipe, num_rows: Mapping[str, int]) -> Schedule:
+def training_schedule(
+    recipe: Recipe, num_rows: Mapping[str, int], count_rows: CountRows, first_unit: FirstUnit
+) -> Schedule:
+    """`num_rows` is at the first `seq_len`. `count_rows` is asked only where a source is drawn."""
     weights = {s.name: num_rows[s.name] if s.weight is None else s.weight for s in recipe.sources}
     if not any(weights.values()):  # a phase replaces them before the first sample
         weights = dict.fromkeys(weights, 1)
     ramp = ramp_of(recipe)
-    timeline = Timeline(weights, ramp.start)
-    for phase in _phases_with(ramp, recipe.phases):
-        given = phase.weights and {name: phase.weights.get(name, 0) for name in weights}
-        try:
-            timeline.change(phase.start_step, given, phase.global_batch_size, phase.skip_steps)
-        except OverflowError as error:
-            raise RecipeError(f"The phase at {error}. Start it earlier.") from None
-    return Schedule(timeline, num_rows, recipe.seed, _ending(recipe, num_rows, timeline))
+    timeline = Timeline(weights, ramp.start, recipe.seq_len)
+    try:
+        for p in _phases_with(ramp, recipe.phases):
+            timeline.change(p.start_step, p.weights, p.global_batch_size, p.seq_len, p.skip_steps)
+        legs = [
+            *courses_of(timeline, count_rows, first_unit, lambda s: recipe.sources[s].is_packed)
+        ]
+        return Schedule(timeline, legs, recipe.seed, _ending(recipe, legs))
+    except OverflowError:
+        raise RecipeError(
+            "A phase would start after sample 2**63. Start it earlier, or skip fewer steps."
+        ) from None
 
 
-def validation_schedule(recipe: Recipe, num_rows: Mapping[str, int]) -> Schedule:
+def validation_schedule(recipe: Recipe, num_rows: Mapping[str, int], seq_len: int) -> Schedule:
     """Every row once, with the sources mixed by size."""
-    num_samples, batch_size = sum(num_rows.values()), recipe.global_batch_size
+    num_samples, batch_size = sum(num_rows.values()), _first_batch_size_at(recipe, seq_len)
     ending = Ending(-(-num_samples // batch_size), "the validation split is read once", num_samples)
-    return Schedule(Timeline(num_rows, batch_size), num_rows, recipe.seed, ending)
+    timeline, counts = Timeline(num_rows, batch_size, seq_len), list(num_rows.values())
+    legs = courses_of(timeline, lambda s, *_: counts[s], lambda *_: seq_len, lambda _: False)
+    return Schedule(timeline, list(legs), recipe.seed, ending)
+
+
+def _first_batch_size_at(recipe: Recipe, seq_len: int) -> int:
+    batch_size = recipe.global_batch_size
+    for phase in recipe.phases if seq_len != recipe.seq_len else ():
+        batch_size = phase.global_batch_size or batch_size
+        if phase.seq_len == seq_len:
+            break
+    return batch_size
 
 
 def ramp_of(recipe: Recipe) -> Ramp:
@@ -59,20 +74,26 @@ def _phases_with(ramp: Ramp, phases: Sequence[Phase]) -> list[Phase]:
     return [by_step[step] for step in sorted(by_step)]
 
 
-def _ending(recipe: Recipe, num_rows: Mapping[str, int], timeline: Timeline) -> Ending:
-    max_draws = np.full(len(recipe.sources), INT64_MAX)
-    for index, source in enumerate(recipe.sources):
-        if source.max_passes is not None:
-            # Read as a decimal, so that 0.3 passes over 10 rows are 3 draws, not 2.999...
-            draws = Fraction(str(source.max_passes)) * num_rows[source.name]
-            max_draws[index] = min(math.floor(draws), INT64_MAX)
-    excess = timeline.first_excess(max_draws)
-    if excess is None:
-        return Ending(None, "samples are numbered in 63 bits")
-    step, source = excess[0], recipe.sources[excess[1]]
-    return Ending(
-        step,
-        f"one more would draw source {source.name!r} beyond max_passes={source.max_passes} "
-        f"of its {num_rows[source.name]:,} windows. To go on, raise max_passes, or add "
-        "a phase without that source",
-    )
+def _ending(recipe: Recipe, legs: Legs) -> Ending:
+    # Read as a decimal, so that 0.3 passes over 10 rows are 3 draws, not 2.999...
+    limits = {i: Fraction(str(s.max_passes)) for i, s in enumerate(recipe.sources) if s.max_passes}
+    for leg, courses in legs if limits else ():
+        excesses = [
+            (step, index, course.num_rows)
+            for leaf, (index, course) in enumerate(
+                zip(leg.mix.sources.tolist(), courses, strict=True)
+            )
+            if index in limits
+            and (step := leg.first_step_beyond(leaf, course.draws_within(limits[index])))
+            is not None
+        ]
+        if excesses:
+            step, index, num_rows = min(excesses)
+            source = recipe.sources[index]
+            return Ending(
+                step,
+                f"one more would draw source {source.name!r} beyond max_passes={source.max_passes} "
+                f"of its {num_rows:,} {'rows' if source.is_packed else 'windows'}. To go on, raise "
+                "max_passes, or add a phase without that source",
+            )
+    return Ending(None, "samples are numbered in 63 bits")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _checks
-from ..errors import StateError
+from ..errors import RecipeError, StateError
 from ..order.schedule import Rows
 from .batch import Batch, checked_fields, empty_batch
 from .corpus import SPLITS
@@ -24,7 +24,7 @@ class Locations(NamedTuple):
     Attributes:
         source: An index into `recipe.sources`.
         file: An index into `stream.files`.
-        offset: Where in that file the row starts, in tokens.
+        offset: Where in that file the row's first piece starts, in tokens.
         pass_index: How often the source had been read through before.
 
     Example:
@@ -39,19 +39,46 @@ class Locations(NamedTuple):
     pass_index: NDArray[np.int64]
 
 
+class Pieces(NamedTuple):
+    """The parts of files that rows are made of, as `TokenStream.pieces` returns them.
+
+    All four are int64 arrays with an entry for each piece, in the order in which the rows have
+    them. A window is one piece, and a row of padding has none.
+
+    Attributes:
+        row: An index into the rows that were asked for.
+        file: An index into `stream.files`.
+        offset: Where in that file the piece starts, in tokens.
+        length: How many of the row's inputs it gives.
+
+    Example:
+        >>> row, file, offset, length = TokenStream(recipe).pieces(step=0, rows=[2, 3])
+        >>> row.tolist(), length.tolist()
+        ([0, 1], [8, 8])
+    """
+
+    row: NDArray[np.int64]
+    file: NDArray[np.int64]
+    offset: NDArray[np.int64]
+    length: NDArray[np.int64]
+
+
 class TokenStream:
     """The steps of one split of a recipe, as NumPy arrays. It needs no torch.
 
-    Making it opens and checks every file. It starts no thread and never changes, so threads and
-    forked processes may share it. Loading its pickle touches no file.
+    Making it opens and checks every file. It never changes, so threads and forked processes may
+    share it. Loading its pickle touches no file.
 
     Args:
         recipe: What to read.
         split: "train", or "validation" for one pass over the held-out tokens.
+        seq_len: For validation, which of the recipe's lengths. By default the first.
+        retry_seconds: How long to try again when storage fails in a way that may pass. By default
+            60 for local files. A source's `storage_options` may give it a time of its own.
 
     Attributes:
         files: The split's `TokenFile`s, source by source.
-        num_windows: The rows in one pass over each source, by name.
+        num_windows: The rows in one pass over each source at the first `seq_len`, by name.
         num_steps: How many steps it has, or None if it is endless.
         parts: For the package's own use. It may change in any release.
 
@@ -61,16 +88,27 @@ class TokenStream:
         (2, 8)
     """
 
-    def __init__(self, recipe: Recipe, *, split: str = "train") -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        split: str = "train",
+        seq_len: int | None = None,
+        retry_seconds: float | None = None,
+    ) -> None:
         if not isinstance(recipe, Recipe):
             raise TypeError(
                 f"recipe must be a Recipe, not {recipe!r}. Recipe.from_toml reads one from a file."
             )
         self.recipe = recipe
         self.split = _checks.one_of("split", split, SPLITS)
-        self.parts = open_parts(recipe, split)
-        self.files = self.parts.files
-        self.num_windows = dict(self.parts.schedule.num_rows)
+        if retry_seconds is not None:
+            retry_seconds = _checks.amount("retry_seconds", retry_seconds)
+        self.parts = open_parts(
+            recipe, split, _first_seq_len(recipe, split, seq_len), retry_seconds
+        )
+        self.files = tuple(span.file for span in self.parts.corpus.all_spans)
+        self.num_windows = dict(self.parts.num_rows)
         self.num_steps = self.parts.schedule.ending.num_steps
 
     def __repr__(self) -> str:
@@ -80,6 +118,10 @@ class TokenStream:
     def batch_size(self, step: int) -> int:
         """The rows of the step's global batch."""
         return self.parts.schedule.batch_size(step)
+
+    def seq_len_at(self, step: int) -> int:
+        """The tokens of the step's rows."""
+        return self.parts.era_at(self.parts.schedule.checked_step(step)).seq_len
 
     def samples_before(self, step: int) -> dict[str, int]:
         """Each source's draws before `step`, skipped ones included. `step` may be `num_steps`."""
@@ -92,17 +134,21 @@ class TokenStream:
         """
         if (samples is None) == (tokens is None):
             raise TypeError("step_at takes either samples or tokens.")
-        if tokens is None:
-            num_samples = math.ceil(_checks.amount("samples", samples))
-        else:
-            num_samples = -(-math.ceil(_checks.amount("tokens", tokens)) // self.recipe.seq_len)
-        schedule = self.parts.schedule
-        return schedule.checked_step(schedule.timeline.step_at(num_samples), may_be_end=True)
+        name, amount = ("samples", samples) if tokens is None else ("tokens", tokens)
+        schedule, amount = self.parts.schedule, math.ceil(_checks.amount(name, amount))
+        step = schedule.timeline.step_at(amount, of_tokens=tokens is not None)
+        return schedule.checked_step(step, may_be_end=True)
 
     def locate(self, step: int, rows: Rows = None) -> Locations:
         """Where `rows` of the step's global batch come from. It reads no token."""
         plan = self.parts.plan(step, rows)
         return Locations(np.asarray(plan.source), *plan.first_pieces(), np.asarray(plan.pass_index))
+
+    def pieces(self, step: int, rows: Rows = None) -> Pieces:
+        """All the pieces of `rows` of the step's global batch. It reads no token."""
+        plan = self.parts.plan(step, rows)
+        length = np.minimum(plan.length, self.seq_len_at(step))  # one more is read as a target
+        return Pieces(np.asarray(plan.row), np.asarray(plan.file), np.asarray(plan.offset), length)
 
     def batch(
         self,
@@ -126,9 +172,10 @@ class TokenStream:
             if parts.shortcut and parts.shortcut.fill(step, rows, out):
                 return out
         plan = parts.plan(step, rows)
+        _, seq_len, _, reader = parts.era_at(step)
         if out is None:
-            out = empty_batch(len(plan.source), self.recipe.seq_len, checked_fields(fields))
-        parts.reader.read_and_assemble(plan, out)
+            out = empty_batch(len(plan.source), seq_len, checked_fields(fields))
+        reader.read_and_assemble(plan, out)
         return out
 
     def state_at(self, step: int) -> dict[str, Any]:
@@ -144,3 +191,14 @@ class TokenStream:
         if step > schedule.end_step:
             raise StateError(f"The state is at step {step:,}, but {schedule.end_in_words()}")
         return step
+
+
+def _first_seq_len(recipe: Recipe, split: str, seq_len: int | None) -> int:
+    if seq_len is None:
+        return recipe.seq_len
+    if split == "train":
+        raise RecipeError('seq_len is for split="validation". To train at another, add a phase.')
+    if (seq_len := _checks.integer("seq_len", seq_len)) not in recipe.seq_lens:
+        known = " or ".join(f"{length:,}" for length in recipe.seq_lens)
+        raise RecipeError(f"seq_len must be one of the recipe's, {known}, not {seq_len:,}.")
+    return seq_len

@@ -1,0 +1,203 @@
+# Finding the documents around some tokens of a file, in few and wide reads of its index.
+#
+# A file's bounds are 0, then the `count` ends that its index stores, then its number of tokens.
+# They never fall, and two neighbours enclose a document.
+
+from cpython.ref cimport PyObject
+from libc.math cimport sqrt
+
+cdef enum:
+    PROBE_ENDS = 256  # a read that only narrows the search
+    WIDEST_MARGIN = 1024  # if a guess is less certain than this many ends, a probe comes first
+
+cdef struct Index:  # a row of the table that tokens/document_rows.py makes
+    int64_t file  # among the index files, or -1 if the ends are in memory
+    int64_t first_byte  # of the stored numbers, in that file or in the memory
+    int64_t count
+    int64_t num_tokens
+    int64_t shift  # Megatron stores bytes, which this turns into tokens
+    # Where a document may be several sequences, what is stored is the number of the sequence that
+    # follows it, and the sequences' offsets start at this byte. Otherwise it is -1.
+    int64_t offsets_byte
+    int64_t num_sequences
+
+cdef struct Buffer:
+    void* data
+    int64_t num_bytes
+
+cdef struct Range:
+    int64_t file
+    int64_t offset_bytes
+    int64_t num_bytes
+
+cdef struct Searcher:  # belongs to one thread
+    File* files
+    const uint8_t* memory
+    PyObject* fetched  # a dict from a range to its bytes, or NULL
+    bint stops_at_miss
+    Range last_range  # after a failure, the one to blame
+    Buffer bounds
+    Buffer offsets
+
+cdef struct Bounds:
+    const int64_t* values
+    int64_t count
+
+
+cdef bint reserve(Buffer* buffer, int64_t count, int64_t item_bytes) noexcept nogil:
+    """Make room for `count` items, and keep those that are there. False if memory is short."""
+    if count <= buffer.num_bytes // item_bytes:
+        return True
+    if count > INT64_MAX // 2 // item_bytes:
+        return False
+    cdef int64_t num_bytes = (count + count // 2) * item_bytes
+    cdef void* larger = realloc(buffer.data, num_bytes)
+    if larger:
+        buffer.data, buffer.num_bytes = larger, num_bytes
+    return larger != NULL
+
+
+cdef bint copy_fetched(const Searcher* searcher, void* to) noexcept with gil:
+    cdef Range at = searcher.last_range
+    data = (<dict>searcher.fetched).get((at.file, at.offset_bytes, at.num_bytes))
+    if type(data) is not bytes or len(<bytes>data) != at.num_bytes:
+        return False
+    memcpy(to, <const char*><bytes>data, at.num_bytes)
+    return True
+
+
+cdef int read_numbers(
+    Searcher* searcher, int64_t file_index, int64_t offset_bytes, int64_t count, int64_t* to
+) noexcept nogil:
+    cdef int64_t num_bytes = count * sizeof(int64_t)
+    cdef int descriptor, outcome
+    searcher.last_range = Range(file_index, offset_bytes, num_bytes)
+    if count == 0:
+        return OK
+    if file_index < 0:
+        memcpy(to, searcher.memory + offset_bytes, num_bytes)
+        return OK
+    if searcher.fetched and copy_fetched(searcher, to):
+        return OK
+    cdef File* file = &searcher.files[file_index]
+    if file.is_remote:
+        return NOT_FETCHED
+    outcome = acquire(file, &descriptor)
+    if outcome != OK:
+        return outcome
+    if searcher.stops_at_miss and not file.is_in_memory:
+        outcome = OK if read_if_cached(descriptor, to, num_bytes, offset_bytes) else NOT_CACHED
+    else:
+        outcome = read_fully(descriptor, to, num_bytes, offset_bytes)
+    if outcome == OK:
+        outcome = check_untouched(file, descriptor)
+    release(file, descriptor)
+    return outcome
+
+
+cdef bint never_fall(const int64_t* values, int64_t count) noexcept nogil:
+    """Whether none is negative or below the one before it. Compilers vectorize this form."""
+    cdef uint64_t signs = values[0]
+    cdef int64_t i
+    for i in range(1, count):
+        signs |= <uint64_t>values[i] | (<uint64_t>values[i] - <uint64_t>values[i - 1])
+    return signs >> 63 == 0
+
+
+cdef int sequences_to_offsets(
+    Searcher* searcher, const Index* index, int64_t* values, int64_t count
+) noexcept nogil:
+    if not never_fall(values, count) or values[count - 1] > index.num_sequences:
+        return BAD_INDEX
+    cdef int64_t i, first = values[0], stop = min(values[count - 1] + 1, index.num_sequences)
+    if not reserve(&searcher.offsets, stop - first + 1, sizeof(int64_t)):
+        return NO_MEMORY
+    cdef int64_t* offsets = <int64_t*>searcher.offsets.data
+    cdef int outcome = read_numbers(
+        searcher, index.file, index.offsets_byte + 8 * first, stop - first, offsets
+    )
+    offsets[stop - first] = <uint64_t>index.num_tokens << index.shift  # after the last sequence
+    for i in range(count if outcome == OK else 0):
+        values[i] = offsets[values[i] - first]
+    return outcome
+
+
+cdef int read_bounds(
+    Searcher* searcher, const Index* index, int64_t first, int64_t count, int64_t* to
+) noexcept nogil:
+    """Bounds `first` and following, all of which are stored ones."""
+    cdef int shift = index.shift
+    cdef uint64_t all_bits = 0
+    cdef int64_t i
+    cdef int outcome = read_numbers(
+        searcher, index.file, index.first_byte + 8 * (first - 1), count, to
+    )
+    if outcome == OK and count and index.offsets_byte >= 0:
+        outcome = sequences_to_offsets(searcher, index, to, count)
+    if outcome != OK or shift == 0:
+        return outcome
+    for i in range(count):
+        all_bits |= to[i]
+        to[i] = <uint64_t>to[i] >> shift
+    return BAD_INDEX if all_bits & ((1 << shift) - 1) else OK
+
+
+cdef inline int64_t count_below(const int64_t* values, int64_t count, int64_t limit) noexcept nogil:
+    """How many of `values`, which never fall, are below `limit`."""
+    cdef int64_t half, first = 0
+    while count > 1:
+        half = count // 2
+        first += half if values[first + half - 1] < limit else 0
+        count -= half
+    return first + (count == 1 and values[first] < limit)
+
+
+cdef int find_bounds(
+    Searcher* searcher, const Index* index, int64_t start, int64_t stop, Bounds* found
+) noexcept nogil:
+    """The bounds from the last that is at most `start` to the first that is at least `stop`.
+
+    Two known bounds enclose the tokens. Each round guesses by interpolation where between them
+    the wanted ones are, and reads those with a margin. If that misses, it has found closer ones.
+    """
+    cdef int64_t low = 0, low_token = 0, high = index.count + 1, high_token = index.num_tokens
+    cdef int64_t first, count, left, right, turn = 0
+    cdef double density, guess, last_guess, doubt, margin, widening = 1
+    cdef bint may_probe = True
+    cdef int64_t* values
+    cdef int outcome
+    while True:
+        density = <double>(high - low) / (high_token - low_token)
+        guess = low + (start - low_token) * density
+        last_guess = low + (stop - low_token) * density
+        doubt = 4 * sqrt(max(0.0, min(guess - low, high - last_guess)))
+        if may_probe and turn >= 3 and turn % 2:  # lengths are uneven, so bisect now and then
+            guess = last_guess = (low + high) / 2.0
+            margin = PROBE_ENDS / 2
+        elif may_probe and doubt > WIDEST_MARGIN:
+            last_guess, margin = guess, PROBE_ENDS / 2
+        else:
+            margin = (32 + doubt + (last_guess - guess) / 8) * widening
+            widening *= 2
+        first = max(low + 1, <int64_t>max(guess - margin, 0.0))
+        count = max(0, min(high, <int64_t>min(last_guess + margin, <double>high)) - first)
+        if not reserve(&searcher.bounds, count + 2, sizeof(int64_t)):
+            return NO_MEMORY
+        values = <int64_t*>searcher.bounds.data
+        outcome = read_bounds(searcher, index, first, count, values + 1)
+        if outcome != OK:
+            return outcome
+        values[0], values[count + 1] = low_token, high_token
+        if not never_fall(values, count + 2):
+            return BAD_INDEX
+        left = count_below(values, count + 2, start + 1) - 1
+        right = count_below(values, count + 2, stop)
+        if (left > 0 or first == low + 1) and (right <= count or first + count == high):
+            found[0] = Bounds(values + left, right - left + 1)
+            return OK
+        may_probe = left > 0 or right <= count  # otherwise this round has narrowed nothing
+        if left > 0:
+            low, low_token = first + left - 1, values[left]
+        if right <= count:
+            high, high_token = first + right - 1, values[right]
+        turn += 1

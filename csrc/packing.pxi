@@ -1,0 +1,237 @@
+# Packing the pieces of one group into rows by best fit. docs/order.md specifies it.
+
+cdef enum:
+    GROUP_ROWS = 256  # a group has this many times `seq_len` tokens
+    MAX_PACKED_SEQ_LEN = 1 << 21  # so that a group's tokens can be counted in 31 bits
+
+cdef enum Packing:
+    WINDOWS
+    BEST_FIT
+    WHOLE_SPLIT
+    WHOLE_TRUNCATE
+    WHOLE_DROP
+
+cdef struct Group:
+    int64_t start  # it has the pieces whose last token is from `start` to `stop - 1`
+    int64_t stop
+    int64_t num_rows  # for best fit, given; for whole documents, the result
+    int packing
+    int32_t multiple  # a piece takes a multiple of this many columns
+
+cdef struct Piece:
+    int32_t offset  # from the group's start, so it may be negative
+    int32_t length
+    int32_t row
+
+cdef struct Counts:  # of a group. A document counts in the group of its last token.
+    int64_t rows
+    int64_t tokens
+    int64_t documents
+    int64_t overlong  # documents that are longer than a row
+    int64_t cut  # other documents that are not in one piece
+
+cdef struct Packer:  # belongs to one thread
+    int32_t seq_len
+    # The rows that have a piece, in one stack for each size of gap. A stack is empty unless its
+    # size has a bit in `sizes`, and `words` has a bit for each word of `sizes` that is not 0.
+    int32_t* top
+    uint64_t* sizes
+    uint64_t* words
+    int32_t* below  # for each row, the next in its stack, or -1
+    Piece* pieces  # in the order of the file, and afterwards in the order of placing
+    Piece* sorted
+    int64_t num_pieces
+    Buffer memory
+
+
+cdef inline int64_t rounded_up(int32_t length, int32_t multiple) noexcept nogil:
+    return length if multiple == 1 else (length + multiple - 1) // multiple * multiple
+
+
+cdef bint lay_out(Packer* packer, int64_t most_pieces) noexcept nogil:
+    """Divide the packer's memory among its arrays. There are never more rows than pieces."""
+    cdef int64_t num_sizes = packer.seq_len // 64 + 1, num_words = num_sizes // 64 + 2
+    cdef int64_t num_bytes = 8 * (num_sizes + num_words) + 4 * (packer.seq_len + 1)
+    if not reserve(&packer.memory, num_bytes + most_pieces * (4 + 2 * sizeof(Piece)), 1):
+        return False
+    packer.sizes = <uint64_t*>packer.memory.data
+    packer.words = packer.sizes + num_sizes
+    packer.top = <int32_t*>(packer.words + num_words)
+    packer.below = packer.top + packer.seq_len + 1
+    packer.pieces = <Piece*>(packer.below + most_pieces)
+    packer.sorted = packer.pieces + most_pieces
+    memset(packer.memory.data, 0, num_bytes)
+    return True
+
+
+cdef void cut_documents(
+    Packer* packer, Bounds bounds, const Group* group, Counts* counts
+) noexcept nogil:
+    cdef int64_t i, start, end, stop, count = 0, tokens = 0, documents = 0
+    cdef int64_t seq_len = packer.seq_len, first = group.start, last = group.stop
+    cdef Piece* pieces = packer.pieces
+    for i in range(1, bounds.count):
+        start, end = bounds.values[i - 1], bounds.values[i]
+        documents += start < end <= last
+        if end - start > seq_len:
+            counts.overlong += end <= last
+            if group.packing == WHOLE_DROP:
+                continue
+            if group.packing == WHOLE_TRUNCATE:
+                end = start + seq_len
+            if start < first:  # skip the pieces of earlier groups
+                start += (first - start) // seq_len * seq_len
+        while start < end:
+            stop = min(start + seq_len, end)
+            if stop > last:
+                break
+            pieces[count] = Piece(<int32_t>(start - first), <int32_t>(stop - start), 0)
+            count += 1
+            tokens += stop - start
+            start = stop
+    packer.num_pieces, counts.tokens, counts.documents = count, tokens, documents
+
+
+cdef void sort_longest_first(Packer* packer) noexcept nogil:
+    """A counting sort, so equal lengths stay in the order of the file. It borrows `top`."""
+    cdef int32_t* places = packer.top
+    cdef const Piece* pieces = packer.pieces
+    cdef int32_t length, count, total = 0
+    cdef int64_t i
+    for i in range(packer.num_pieces):
+        places[pieces[i].length] += 1
+    for length in range(packer.seq_len, 0, -1):
+        count, places[length] = places[length], total
+        total += count
+    for i in range(packer.num_pieces):
+        length = pieces[i].length
+        packer.sorted[places[length]] = pieces[i]
+        places[length] += 1
+
+
+cdef inline int64_t smallest_gap(const Packer* packer, uint64_t at_least) noexcept nogil:
+    """-1 if no row that has a piece has such a gap."""
+    cdef uint64_t bits = packer.sizes[at_least >> 6] >> (at_least & 63)
+    if bits:
+        return at_least + lowest_bit(bits)
+    cdef uint64_t word = (at_least >> 6) + 1
+    bits = packer.words[word >> 6] >> (word & 63)
+    while not bits:
+        word = (word | 63) + 1
+        if word > <uint64_t>packer.seq_len >> 6:
+            return -1
+        bits = packer.words[word >> 6]
+    word += lowest_bit(bits)
+    return (word << 6) + lowest_bit(packer.sizes[word])
+
+
+cdef inline int64_t largest_gap(const Packer* packer, int64_t below) noexcept nogil:
+    cdef int64_t gap = below - 1
+    while gap > 0 and not packer.sizes[gap >> 6] >> (gap & 63) & 1:
+        gap = gap - 1 if packer.sizes[gap >> 6] else (gap & ~63) - 1
+    return gap
+
+
+cdef inline int32_t pop_row(const Packer* packer, uint64_t gap) noexcept nogil:
+    cdef int32_t row = packer.top[gap], next_row = packer.below[row]
+    packer.top[gap] = next_row
+    cdef uint64_t bits = packer.sizes[gap >> 6] ^ (<uint64_t>(next_row < 0) << (gap & 63))
+    packer.sizes[gap >> 6] = bits
+    packer.words[gap >> 12] ^= <uint64_t>(bits == 0) << (gap >> 6 & 63)
+    return row
+
+
+cdef inline void push_row(const Packer* packer, uint64_t gap, int32_t row) noexcept nogil:
+    cdef uint64_t bits = packer.sizes[gap >> 6]
+    packer.below[row] = packer.top[gap] | (<int32_t>(bits >> (gap & 63) & 1) - 1)
+    packer.top[gap] = row
+    packer.sizes[gap >> 6] = bits | 1ULL << (gap & 63)
+    packer.words[gap >> 12] |= 1ULL << (gap >> 6 & 63)
+
+
+cdef bint is_bound(Bounds bounds, int64_t token) noexcept nogil:
+    cdef int64_t i = count_below(bounds.values, bounds.count, token)
+    return i < bounds.count and bounds.values[i] == token
+
+
+cdef bint is_document(Bounds bounds, const Group* group, Piece piece) noexcept nogil:
+    cdef int64_t start = group.start + piece.offset
+    return is_bound(bounds, start) and is_bound(bounds, start + piece.length)
+
+
+cdef int32_t place_pieces(
+    Packer* shared, Bounds bounds, const Group* group, Counts* counts
+) noexcept nogil:
+    """Returns how many rows have a piece."""
+    cdef Packer packer = shared[0]  # a copy, which the compiler can keep in registers
+    cdef int64_t most_rows = group.num_rows if group.packing == BEST_FIT else INT32_MAX
+    cdef int64_t i, gap, size, num_placed = 0
+    cdef int32_t multiple = group.multiple, num_rows = 0
+    cdef Piece piece
+    for i in range(packer.num_pieces):
+        piece = packer.sorted[i]
+        size = rounded_up(piece.length, multiple)
+        gap = smallest_gap(&packer, size)
+        if gap < 0 and num_rows < most_rows:
+            gap, piece.row = packer.seq_len, num_rows
+            num_rows += 1
+        else:
+            while gap < 0:  # a group's rows have room for all its tokens, so there is a gap
+                counts.cut += is_document(bounds, group, piece)
+                gap = largest_gap(&packer, size)
+                packer.pieces[num_placed] = Piece(piece.offset, gap, pop_row(&packer, gap))
+                num_placed += 1
+                piece.offset += gap
+                size = piece.length = piece.length - gap
+                gap = smallest_gap(&packer, size)
+            piece.row = pop_row(&packer, gap)
+        push_row(&packer, gap - size, piece.row)
+        packer.pieces[num_placed] = piece
+        num_placed += 1
+    shared.num_pieces = num_placed
+    return num_rows
+
+
+cdef void fill_empty_rows(
+    Packer* packer, int32_t first_empty, Bounds bounds, const Group* group, Counts* counts
+) noexcept nogil:
+    cdef int32_t* pieces_in = packer.below
+    cdef Piece* pieces = packer.pieces
+    cdef int64_t i, longest, donor = packer.num_pieces - 1
+    cdef int32_t row, half
+    memset(pieces_in, 0, first_empty * sizeof(int32_t))
+    for i in range(packer.num_pieces):
+        pieces_in[pieces[i].row] += 1
+    for row in range(first_empty, group.num_rows):
+        while donor >= 0 and pieces_in[pieces[donor].row] == 1:
+            donor -= 1
+        if donor >= 0:
+            pieces_in[pieces[donor].row] -= 1
+            pieces[donor].row, pieces_in[row] = row, 1
+            continue
+        longest = 0
+        for i in range(packer.num_pieces):
+            longest = i if pieces[i].length > pieces[longest].length else longest
+        counts.cut += is_document(bounds, group, pieces[longest])
+        half = pieces[longest].length // 2
+        pieces[longest].length -= half
+        i = packer.num_pieces
+        pieces[i] = Piece(pieces[longest].offset + pieces[longest].length, half, row)
+        packer.num_pieces += 1
+
+
+cdef int pack(Packer* packer, Bounds bounds, const Group* group, Counts* counts) noexcept nogil:
+    """Leaves the group's pieces in `packer.pieces`, each with its row."""
+    # Besides one for each document: one for each row's worth of tokens, and each row's own cut.
+    if not lay_out(packer, bounds.count + 2 * (2 * GROUP_ROWS + 2)):
+        return NO_MEMORY
+    cut_documents(packer, bounds, group, counts)
+    if group.packing == BEST_FIT:
+        if not group.num_rows <= counts.tokens <= group.num_rows * packer.seq_len:
+            return BAD_INDEX  # its documents reach beyond the tokens that the source has
+    sort_longest_first(packer)
+    counts.rows = place_pieces(packer, bounds, group, counts)
+    if group.packing == BEST_FIT and counts.rows < group.num_rows:
+        fill_empty_rows(packer, counts.rows, bounds, group, counts)
+        counts.rows = group.num_rows
+    return OK

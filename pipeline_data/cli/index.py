@@ -1,0 +1,89 @@
+"""`index`: writes down where documents end, for files that would otherwise be scanned."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from .. import _checks
+from ..errors import TokenFileError
+from ..formats.file_lists import Listed
+from ..formats.scanning import Scan
+from ..formats.side_indexes import SideIndex
+from ..storage.survey import Surveys
+from ..storage.threads import in_parallel
+from ..storage.urls import is_url
+from ..tokens.recipe import Recipe
+from ..tokens.source_files import SourceFiles
+from .console import CommandError, Report, counted, print_report, progress
+from .jobs import run_jobs
+
+
+def run(arguments: argparse.Namespace) -> int:
+    recipe = Recipe.from_toml(arguments.recipe)
+    names = [source.name for source in recipe.sources]
+    for name in arguments.source:
+        _checks.one_of("--source", name, names, error=CommandError)
+    surveys, jobs, num_files = Surveys(), dict[str, tuple[SideIndex, Scan]](), 0
+    for source in recipe.sources:
+        if source.name in (arguments.source or names):
+            found = _work_of(SourceFiles(source, recipe.delimiters, surveys))
+            jobs |= {job[0].path: job for job in found if job}
+            num_files += len(found)
+    total = sum(scan.file.num_tokens for _, scan in jobs.values())
+    with progress(total, "token") as advance:
+        counts = run_jobs(lambda job, done: _write(job[0], done), list(jobs.values()), advance)
+    report = {
+        "written": [{"path": p, "documents": n} for p, n in zip(jobs, counts, strict=True)],
+        "files": num_files,
+    }
+    print_report(report, arguments.json, _lines)
+    return 0
+
+
+def _work_of(files: SourceFiles) -> list[tuple[SideIndex, Scan] | None]:
+    """For each file, None if it has an index of its own or a sound side file."""
+
+    def work(listed: Listed) -> tuple[SideIndex, Scan] | None:
+        file = files.open(listed).file
+        scan = files.own_ends_or_scan(file)
+        if scan is None:
+            raise CommandError(
+                f"Nothing tells the documents of {os.fspath(file)} apart. Give the recipe its "
+                "eot_token_id or bos_token_id, or name the other sources with --source."
+            )
+        if not isinstance(scan, Scan):
+            return None
+        side = SideIndex(scan, files.source.index_dir)
+        store = files.store_of(side.path)
+        with contextlib.suppress(TokenFileError):  # it is stale or damaged
+            if store.kind(side.path) and side.open(store):
+                return None
+        if is_url(side.path):
+            raise CommandError(
+                f"`index` writes only local files, not {side.path}. Give source "
+                f"{files.source.name!r} a local index_dir. You may copy that to a bucket later."
+            )
+        return side, scan
+
+    return in_parallel(work, files.training() + files.held_out())
+
+
+def _write(side: SideIndex, advance: Callable[[int], object]) -> int:
+    try:
+        return side.write(advance)
+    except OSError as error:
+        raise CommandError(
+            f"{side.path} cannot be written: {error.strerror}. Give the source an index_dir that "
+            "you can write to."
+        ) from None
+
+
+def _lines(report: Report) -> Iterator[str]:
+    written = report["written"]
+    documents = counted(sum(file["documents"] for file in written), "document")
+    if written:
+        files = counted(len(written), "file")
+        yield f"Wrote the ends of {documents} into {files}, such as {written[0]['path']}."
+    if others := report["files"] - len(written):
+        yield f"Already indexed: {counted(others, 'file')}."

@@ -1,0 +1,84 @@
+"""Loss masks: one value for each token of a file, which says whether it may be a target."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import TokenFileError
+from ..storage.survey import Survey
+from . import megatron, npy
+from .layout import Candidate, Layout, open_candidate
+from .stored import Stored, read_sample, sample_ranges
+from .token_file import TokenFile
+
+_SAMPLE_TOKENS = 4096
+
+
+class Mask(NamedTuple):
+    """Its values are bytes, 1 to train, or GPT-NeoX's labels, of which negative ones are masked."""
+
+    stored: Stored
+    digest: bytes  # of a sample, whatever its layout: states hold it
+
+    def read(self, start: int, count: int) -> NDArray[np.bool_]:
+        return _is_trained(self.stored.path, self.stored.read(start, count))
+
+
+def open_mask(store: Survey, path: str, tokens: TokenFile) -> Mask:
+    with open_candidate(store, path) as candidate:
+        layout = _layout_of(candidate, tokens)
+        stored = Stored.of(candidate, layout)
+        sample = read_sample(candidate.read, layout, _SAMPLE_TOKENS)
+    mask = Mask(stored, hashlib.blake2b(_is_trained(path, sample).data, digest_size=8).digest())
+    if layout.dtype.itemsize > 1:
+        first = sample_ranges(layout.num_tokens, _SAMPLE_TOKENS)[0]
+        check_labels(mask, tokens, 0, sample[: len(first)], tokens.read(0, len(first)))
+    return mask
+
+
+def check_labels(
+    mask: Mask, tokens: TokenFile, start: int, labels: NDArray[Any], ids: NDArray[Any]
+) -> None:
+    if len(wrong := np.flatnonzero((labels >= 0) & (labels != ids))):
+        raise TokenFileError(
+            f"{mask.stored.path} has the label {labels[wrong[0]]:,} at offset "
+            f"{start + wrong[0]:,}, where {tokens.path} has the id {ids[wrong[0]]:,}. A label is "
+            "its own token's id, or negative. Check that the two belong together, and that the "
+            "labels are not shifted."
+        )
+
+
+def bad_value_error(path: str, value: int) -> TokenFileError:
+    return TokenFileError(
+        f"{path} has the value {value}, but a loss mask has only 0 and 1. It is damaged, or it is "
+        "no mask: copy it again, or check loss_mask_paths."
+    )
+
+
+def _layout_of(candidate: Candidate, tokens: TokenFile) -> Layout:
+    size_bytes, path = candidate.file.size_bytes, candidate.path
+    layout = megatron.parse(candidate) or npy.parse(candidate, may_be_bool=True)
+    layout = layout or Layout("raw", np.dtype(np.uint8), 0, size_bytes)
+    has_labels = layout.format == "megatron" and layout.dtype.kind == "i"
+    if layout.dtype.itemsize > 1 and not has_labels:
+        raise TokenFileError(
+            f"{path} holds {layout.dtype.name}, but a loss mask holds bools or bytes, or signed "
+            "labels in a Megatron pair. Save it again, with .astype(bool)."
+        )
+    if layout.num_tokens != tokens.num_tokens:
+        raise TokenFileError(
+            f"The loss mask {path} has {layout.num_tokens:,} values, but {tokens.path} has "
+            f"{tokens.num_tokens:,} tokens. Copy both again, or check that they belong together "
+            "and that the dtype is right. A mask has one value a token, and is not shifted."
+        )
+    return layout
+
+
+def _is_trained(path: str, values: NDArray[Any]) -> NDArray[np.bool_]:
+    if values.itemsize > 1:
+        return values >= 0
+    if (largest := int(values.view(np.uint8).max(initial=0))) > 1:
+        raise bad_value_error(path, largest)
+    return values.astype(bool)

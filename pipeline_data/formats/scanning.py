@@ -1,0 +1,109 @@
+"""Finds document ends by reading a whole file: a `.csv.gz`, a wrapped index, or the tokens."""
+
+import csv
+import gzip
+import io
+import itertools
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from posixpath import splitext
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import TokenFileError
+from ..storage.store import Kind
+from ..storage.survey import Survey
+from . import megatron
+from .document_ends import Delimiters, DocumentEnds, Ends, damage_error
+from .layout import open_candidate
+from .own_indexes import is_one_sequence_each
+from .token_file import TokenFile
+
+_BLOCK_TOKENS = 2**23
+_BLOCK_LINES = 2**16
+
+
+class Scan(NamedTuple):
+    """How a file without a searchable index gives its document ends."""
+
+    store: Survey
+    file: TokenFile
+    origin: str  # the file that is read
+    delimiters: Delimiters | None  # if that is the token file itself
+
+    @property
+    def num_bytes(self) -> int:
+        """A measure of the work. An index is quick to read, whatever its tokens' size."""
+        return self.file.stored.size_bytes // (1 if self.delimiters else 8)
+
+    def blocks(self, advance: Callable[[int], object] = int) -> Iterator[Ends]:
+        """The end of each document but the last, checked. `advance` is told of the tokens done."""
+        last = done = 0
+        if self.delimiters:
+            found = _by_delimiters(self.file, self.delimiters)
+        elif self.file.format == "megatron":
+            found = _by_lengths(self.store, self.file, self.origin)
+        else:
+            found = _by_table(self.store, self.file, self.origin)
+        for ends in filter(len, found):
+            if ends[-1] > self.file.num_tokens or (np.diff(ends, prepend=last) < 0).any():
+                raise damage_error(self.origin, self.file.num_tokens)
+            yield ends[(np.diff(ends, prepend=last) > 0) & (ends < self.file.num_tokens)]
+            last = int(ends[-1])
+            advance(last - done)
+            done = last
+        advance(self.file.num_tokens - done)
+
+    def run(self) -> DocumentEnds:
+        ends = np.concatenate([np.empty(0, np.int64), *self.blocks()])
+        return DocumentEnds.in_memory(self.origin, self.file.num_tokens, ends, self.delimiters)
+
+
+def scan_of(store: Survey, file: TokenFile, delimiters: Delimiters) -> Scan | None:
+    """For a file for which `own_ends` has none. None if nothing tells its documents apart."""
+    path = os.fspath(file)
+    if file.format == "megatron":
+        return Scan(store, file, megatron.index_path_of(path), None)
+    if store.kind(table := splitext(path)[0] + ".csv.gz") in (Kind.FILE, Kind.OTHER):
+        return Scan(store, file, table, None)
+    return Scan(store, file, path, delimiters) if delimiters.ids else None
+
+
+def _by_delimiters(file: TokenFile, delimiters: Delimiters) -> Iterator[Ends]:
+    for start in range(0, file.num_tokens, _BLOCK_TOKENS):
+        count = min(_BLOCK_TOKENS + 1, file.num_tokens - start)
+        yield start + delimiters.ends_in(file.read(start, count))
+
+
+def _by_lengths(store: Survey, file: TokenFile, index_path: str) -> Iterator[Ends]:
+    with open_candidate(store, index_path) as candidate:
+        if not (index := megatron.parse_index(candidate)):
+            raise damage_error(index_path, file.num_tokens)
+        bounds = np.cumsum(np.concatenate([[0], *megatron.lengths(candidate, index)]))
+        if not is_one_sequence_each(candidate, index, file):
+            data = candidate.read(index.documents_byte, 8 * ((index.num_documents or 0) + 1))
+            firsts = np.frombuffer(data, "<u8")
+            if firsts.max() >= len(bounds):
+                raise damage_error(index_path, file.num_tokens)
+            bounds = bounds[firsts]
+    yield bounds
+
+
+def _by_table(store: Survey, file: TokenFile, path: str) -> Iterator[Ends]:
+    """OLMo's table has a line `start,end,...` for each document."""
+    with open_candidate(store, path) as table:
+        compressed = io.BytesIO(table.read(0, table.file.size_bytes))
+    try:
+        with gzip.open(
+            compressed, "rt", encoding="utf-8-sig", errors="replace", newline=""
+        ) as text:
+            lines = filter(None, csv.reader(text))
+            while block := list(itertools.islice(lines, _BLOCK_LINES)):
+                yield np.array([(int(line[0]), int(line[1])) for line in block], np.int64).ravel()
+    except (OSError, EOFError, zlib.error, csv.Error, ValueError, IndexError, OverflowError) as e:
+        raise TokenFileError(
+            f"{path} must be a table with the start and end of each document of {file.path}, "
+            f"but cannot be read as one ({e}). Copy it again, or move it away."
+        ) from None

@@ -1,0 +1,107 @@
+"""An array of integers in a file (tokens, a mask or an index), and how to know the file again."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._native import kernels
+from ..errors import TokenFileError
+from ..storage.local import LocalStore
+from ..storage.store import OpenFile
+from .layout import Candidate, Layout
+
+HEAD_ITEMS = 64
+
+ReadBytes = Callable[[int, int], bytes]  # from an offset and a number of bytes
+
+_SAMPLES = 3
+
+
+class Stored(NamedTuple):
+    store: Any  # a `LocalStore` or a `RemoteStore`
+    path: str
+    size_bytes: int
+    version: Hashable
+    layout: Layout
+    head_bytes: int  # of the first `HEAD_ITEMS`, which `head_checksum` covers
+    head_checksum: int
+
+    @classmethod
+    def of(cls, candidate: Candidate, layout: Layout) -> Self:
+        head, file = first_items(candidate, layout), candidate.file
+        facts = file.size_bytes, file.version, layout, len(head), kernels.checksum(head)
+        return cls(candidate.store.store, candidate.path, *facts)
+
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self.store, LocalStore)
+
+    @contextlib.contextmanager
+    def opened(self, tally: Counter[str] | None = None) -> Iterator[ReadBytes]:
+        """Gives a function that reads exact ranges, once the file is known to be the same."""
+        if self.is_remote:
+            yield lambda at, count: self.request(at, count, tally, is_urgent=True).result()
+            return
+        with self.store.open(self.path, tally, was_there=True) as file:
+            self._check_same(file)
+            yield file.read
+
+    def read(self, start: int, count: int) -> NDArray[Any]:
+        """Items of the array, in a fresh one with this machine's byte order."""
+        dtype = self.layout.dtype
+        with self.opened() as read:
+            data = read(self.layout.byte_of(start), count * dtype.itemsize)
+        return np.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
+
+    def request(
+        self, offset: int, num_bytes: int, tally: Counter[str] | None, *, is_urgent: bool = False
+    ) -> Future[bytes]:
+        """Starts to fetch a range of a remote file."""
+        future: Future[bytes] = self.store.request(
+            self.path, self.version, offset, num_bytes, tally, is_urgent=is_urgent
+        )
+        return future
+
+    def _check_same(self, file: OpenFile) -> None:
+        old, new = self.size_bytes, file.size_bytes
+        if new != old:
+            verb = "truncated" if new < old else "extended"
+            change = f"has been {verb} or replaced: it had {old:,} bytes and now has {new:,}"
+        elif (
+            kernels.checksum(file.read(self.layout.header_bytes, self.head_bytes))
+            != self.head_checksum
+        ):
+            change = "has been replaced: it no longer starts as it did"
+        else:
+            return
+        raise TokenFileError(
+            f"{self.path} {change}. Restore it, and resume from the last checkpoint."
+        )
+
+
+def first_items(candidate: Candidate, layout: Layout) -> bytes:
+    return candidate.read(
+        layout.header_bytes, min(layout.num_tokens, HEAD_ITEMS) * layout.dtype.itemsize
+    )
+
+
+def sample_ranges(length: int, size: int) -> list[range]:
+    """The start, the middle and the end of an array, or all of it if that is no more.
+
+    States hold digests of such samples, so this must not change.
+    """
+    if length <= _SAMPLES * size:
+        return [range(length)]
+    starts = ((length - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
+    return [range(start, start + size) for start in starts]
+
+
+def read_sample(read: ReadBytes, layout: Layout, size: int) -> NDArray[Any]:
+    item_bytes, ranges = layout.dtype.itemsize, sample_ranges(layout.num_tokens, size)
+    parts = [read(layout.byte_of(part.start), len(part) * item_bytes) for part in ranges]
+    return np.frombuffer(b"".join(parts), layout.dtype)

@@ -1,0 +1,64 @@
+"""Remembers what stores have said while a corpus is opened, so that nothing is asked twice."""
+
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
+from posixpath import split
+from typing import Any
+
+from .local import LocalStore
+from .paths import store_of
+from .store import Kind, OpenFile, Store
+from .urls import is_url
+
+
+class Survey:
+    """A store with a memory. A folder's listing also answers whether each side file exists."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._kinds: dict[str, Kind | None] = {}
+        self._listings: dict[str, dict[str, Kind]] = {}
+
+    def kind(self, path: str) -> Kind | None:
+        if path not in self._kinds:
+            folder, name = split(path)
+            is_listed = name and folder in self._listings
+            self._kinds[path] = (
+                self._listings[folder].get(name) if is_listed else self.store.kind(path)
+            )
+        return self._kinds[path]
+
+    def list(self, folder: str) -> dict[str, Kind]:
+        key = folder.rstrip("/") or "/"
+        if key not in self._listings:
+            self._listings[key] = self.store.list(folder)
+        return self._listings[key]
+
+    def open(self, path: str) -> AbstractContextManager[OpenFile]:
+        if isinstance(self.store, LocalStore):
+            return self.store.open(path, was_there=self.kind(path) is Kind.FILE)
+        return self.store.open(path)
+
+    def identity(self, path: str) -> Hashable:
+        return self.store.identity(path)
+
+
+class Surveys:
+    """A `Survey` for each store that is asked for. `defaults` fill in for `storage_options`."""
+
+    def __init__(self, **defaults: Any) -> None:
+        self._defaults = {name: value for name, value in defaults.items() if value is not None}
+        self._surveys: dict[Hashable, Survey] = {}
+
+    def of(self, path: str, options: Mapping[str, Any] | None = None) -> Survey:
+        options = {**self._defaults, **(options or {})}
+        root = "/".join(path.split("/")[:3]) if is_url(path) else ""
+        key = root, *options.items()
+        return self._surveys.get(key) or self._surveys.setdefault(
+            key, Survey(store_of(path, options))
+        )
+
+    @property
+    def num_local_retries(self) -> int:
+        stores = (survey.store for survey in self._surveys.values())
+        return sum(store.tally["retries"] for store in stores if isinstance(store, LocalStore))
