@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from .tokens.recipe import Source as Source
     from .tokens.stream import Locations as Locations
     from .tokens.stream import TokenStream as TokenStream
+    from .tokens.writer import TokenWriter as TokenWriter
 
 __version__ = "0.1.0"
 
@@ -77,6 +78,7 @@ _MODULE_OF = {
     "Source": "tokens.recipe",
     "Locations": "tokens.stream",
     "TokenStream": "tokens.stream",
+    "TokenWriter": "tokens.writer",
 }
 
 __all__ = list(_MODULE_OF)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -21,19 +22,35 @@ from .base import (
     StateRules,
     check_context,
 )
-from .text import MAX_LINE_BYTES, line_error, read_lines
+from .text import (
+    MAX_LINE_BYTES,
+    BadRecordError,
+    OnBadRecord,
+    bad_line,
+    line_error,
+    read_lines,
+    refuse,
+)
 
 _decode = json.JSONDecoder().raw_decode
 _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+# Python needs up to 80 bytes for a value that JSON spells in two, so a line's values are limited
+# as well as its bytes.
+_LINE_BYTES_A_VALUE = 32
+_MAX_VALUES = MAX_LINE_BYTES // _LINE_BYTES_A_VALUE
 
 
 def read_records(
-    path: PathLike, *, max_line_bytes: int = MAX_LINE_BYTES
+    path: PathLike, *, max_line_bytes: int = MAX_LINE_BYTES, on_bad: OnBadRecord = refuse
 ) -> Iterator[tuple[int, Sample]]:
-    """All records of one file, each after its line number."""
-    for number, _, text in read_lines(path, max_line_bytes=max_line_bytes):
+    """All records of one file, each after its line number. Bad lines go to `on_bad`."""
+    for number, _, text in read_lines(path, max_line_bytes=max_line_bytes, on_bad=on_bad):
         if text := text.strip():
-            yield number, _parse(path, number, text)
+            try:
+                yield number, parse_record(path, number, text, max_line_bytes)
+            except BadRecordError as error:
+                on_bad(error)
 
 
 class JsonlSourceAdapter(ShardableSourceAdapter):
@@ -45,7 +62,8 @@ class JsonlSourceAdapter(ShardableSourceAdapter):
         paths: A file or a glob, or a list of these.
         shuffle: Read a worker's files in a new order in each epoch and cycle. Which files are the
             worker's never changes.
-        max_line_bytes: A longer line is an error.
+        max_line_bytes: A longer line is an error. A line may hold 2**23 JSON values, or one for
+            every 32 of these bytes if that is more.
 
     Example:
         >>> web = JsonlSourceAdapter("web.jsonl")
@@ -123,7 +141,7 @@ class JsonlSourceAdapter(ShardableSourceAdapter):
                 records += 1
                 # Each file starts at another worker, so that none always gets the leftover records.
                 if not by_record or (file + records - 1) % num_workers == worker:
-                    sample = _parse(path, number, text)
+                    sample = parse_record(path, number, text, self.max_line_bytes)
                     sample[STATE_KEY] = dict(state, offset=offset, line=number, records=records)
                     yield sample
             self._refuse_changed(path)
@@ -178,7 +196,10 @@ def _matches(search: Search, name: str) -> list[str]:
     return files
 
 
-def _parse(path: PathLike, number: int, text: str) -> Sample:
+def parse_record(path: PathLike, number: int, text: str, max_line_bytes: int) -> Sample:
+    """The object in a line that has no white space around it."""
+    if len(text) > _MAX_VALUES:
+        _check_values(path, number, text, max(_MAX_VALUES, max_line_bytes // _LINE_BYTES_A_VALUE))
     try:
         record, end = _decode(text)
     except json.JSONDecodeError as error:
@@ -196,11 +217,34 @@ def _parse(path: PathLike, number: int, text: str) -> Sample:
             )
         else:
             problem = f"an object with more after column {end}"
+    raise _no_record(path, number, text, problem)
+
+
+def _check_values(path: PathLike, number: int, text: str, limit: int) -> None:
+    """Refuse a line that would fill the memory, without parsing it."""
+    if text.startswith("["):
+        raise _no_record(path, number, text, "an array, not an object")
+    if _count_values(text) > limit and _count_values(_STRING.sub("", text, limit)) > limit:
+        raise bad_line(
+            path,
+            number,
+            f"the line holds more than {limit:,} JSON values. Split the record, or raise "
+            f"max_line_bytes (in `tokenize`, --max-line-bytes) to {_LINE_BYTES_A_VALUE} for "
+            "each value.",
+        )
+
+
+def _count_values(text: str) -> int:
+    """Each value or key inside an object follows one of these characters."""
+    return sum(map(text.count, "[{,:"))
+
+
+def _no_record(path: PathLike, number: int, text: str, problem: str) -> BadRecordError:
     if text.startswith("[") or text == "{":
         cure = "If the file is one JSON document, convert it: `jq -c '.[]'` splits an array."
     else:
         cure = "Mend or remove the line."
-    raise line_error(
+    return bad_line(
         path,
         number,
         f"the line is {problem}: {text[:60]!r}. Each line must be one JSON object. {cure}",

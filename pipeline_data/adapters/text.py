@@ -6,7 +6,7 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import TextFileError
@@ -37,17 +37,39 @@ def _keep_invalid(error: Any) -> tuple[str, int]:
 codecs.register_error(_KEEP_INVALID, _keep_invalid)
 
 
+class BadRecordError(TextFileError):
+    """One line or record is at fault, and the rest of its file can still be read."""
+
+
+OnBadRecord = Callable[[BadRecordError], None]
+
+
 def line_error(path: PathLike, line_number: int, problem: str) -> TextFileError:
     return TextFileError(f"{path}, line {line_number}: {problem}")
 
 
+def bad_line(path: PathLike, line_number: int, problem: str) -> BadRecordError:
+    return BadRecordError(f"{path}, line {line_number}: {problem}")
+
+
+def refuse(error: BadRecordError) -> None:
+    raise error from None
+
+
 def read_lines(
-    path: PathLike, *, max_line_bytes: int = MAX_LINE_BYTES, offset: int = 0, lines_before: int = 0
+    path: PathLike,
+    *,
+    max_line_bytes: int = MAX_LINE_BYTES,
+    offset: int = 0,
+    lines_before: int = 0,
+    on_bad: OnBadRecord = refuse,
 ) -> Iterator[tuple[int, int, str]]:
     """Each line's number, the offset after it, and its text without a byte-order mark.
 
     Only a line feed ends a line, and the text keeps it; CRLF becomes a line feed. To go on after
     a line, give its offset and number. Offsets count the bytes of the decompressed file.
+    A line that is too long or not valid text goes to `on_bad`. If that returns, the line is left
+    out, and the offsets after it are wrong.
     """
     number = lines_before
     try:
@@ -56,16 +78,22 @@ def read_lines(
             file.seek(offset)
             lines = io.TextIOWrapper(file, encoding, _KEEP_INVALID, newline="\n")
             while line := lines.readline(max_line_bytes + len("\ufeff\r\n")):
-                num_bytes = len(line.encode(encoding))
-                text = line.removeprefix("\ufeff")
+                text, problem = line.removeprefix("\ufeff"), None
                 text = text[:-2] + "\n" if text.endswith("\r\n") else text
-                if num_bytes > max_line_bytes:  # but a mark and a line ending do not count
-                    _check_length(path, number + 1, text, encoding, max_line_bytes)
+                try:
+                    num_bytes = len(line.encode(encoding))
+                    if num_bytes > max_line_bytes:  # but a mark and a line ending do not count
+                        problem = _why_too_long(text, encoding, max_line_bytes)
+                except UnicodeEncodeError as error:
+                    problem = _why_invalid(error, encoding)
+                if problem:
+                    on_bad(bad_line(path, number + 1, problem))
+                    while line and not line.endswith("\n"):
+                        line = lines.readline(_BUFFER_BYTES)
+                else:
+                    offset += num_bytes
+                    yield number + 1, offset, text
                 number += 1
-                offset += num_bytes
-                yield number, offset, text
-    except UnicodeEncodeError as error:
-        raise line_error(path, number + 1, _why_invalid(error, encoding)) from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         problem = f"the archive is damaged or truncated ({error}). Copy it again."
         raise line_error(path, number + 1, problem) from error
@@ -106,14 +134,13 @@ def _encoding(path: PathLike, head: bytes) -> str:
     return "utf-8"
 
 
-def _check_length(path: PathLike, number: int, text: str, encoding: str, limit: int) -> None:
-    if len(text.removesuffix("\n").encode(encoding)) > limit:
-        raise line_error(
-            path,
-            number,
-            f"the line is longer than max_line_bytes, {limit:,}. Check that the file has line "
-            "feeds, or raise the limit.",
-        )
+def _why_too_long(text: str, encoding: str, limit: int) -> str | None:
+    if len(text.removesuffix("\n").encode(encoding)) <= limit:
+        return None
+    return (
+        f"the line is longer than {limit:,} bytes. Check that the file has line feeds, or raise "
+        "max_line_bytes (in `tokenize`, --max-line-bytes)."
+    )
 
 
 def _why_invalid(error: UnicodeEncodeError, encoding: str) -> str:

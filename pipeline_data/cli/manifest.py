@@ -11,18 +11,21 @@ from .console import CommandError
 MANIFEST_NAME = "tokenize.json"
 TOKENIZER_NAME = "tokenizer.json"
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclasses.dataclass
 class Manifest:
-    tokenizer: str  # "bytes", or the SHA-256 of the folder's tokenizer.json
-    vocab_size: int
-    eot_token_id: int
+    tokenizer: str  # "bytes", "none", or the SHA-256 of the folder's tokenizer.json
+    vocab_size: int | None  # unknown for ids that came without a tokenizer
+    eot_token_id: int | None  # if every document ends with it, and it occurs nowhere else
     shard_bytes: int
     finished: bool = False
     # For each: name, documents, tokens, and text_sha256, by which a later run knows its input.
+    # With `settings`, also: source, longest (document), eot_token_id and, with a mask, targets.
     shards: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    # The other options that shape the shards. Plain text has none, and is written as version 1.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -37,17 +40,22 @@ class Manifest:
                     f"{_VERSION}. Upgrade it."
                 )
             return cls(**fields)
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise CommandError(
                 f"{path} is damaged, or `tokenize` did not write it. Copy it again or move it away."
             ) from None
 
     def write(self, folder: Path) -> None:
-        text = json.dumps({"version": _VERSION, **vars(self)}, indent=1)
+        fields = {"version": _VERSION if self.settings else 1, **vars(self)}
+        if not self.settings:
+            del fields["settings"]
+        text = json.dumps(fields, indent=1)
         write_text(folder / MANIFEST_NAME, text + "\n", replace=True)
 
     def shard_paths(self, folder: Path) -> list[Path]:
         return [folder / f"{shard['name']}.bin" for shard in self.shards]
 
     def tokenizer_name(self, folder: Path) -> str:
-        return "bytes" if self.tokenizer == "bytes" else str(folder / TOKENIZER_NAME)
+        return (
+            self.tokenizer if self.tokenizer in ("bytes", "none") else str(folder / TOKENIZER_NAME)
+        )

@@ -1,7 +1,7 @@
-"""`tokenize`: from documents to Megatron shards and a recipe.
+"""`tokenize`: from text, chats or ids to Megatron shards and a recipe.
 
-Where a shard ends depends on the text alone. So a later run can read the text of a finished
-shard, see that it is the same, and go on without tokenizing it.
+inputs.py finds the files, and records.py reads them. A converter for the kind of record (text.py,
+chats.py or ids.py) makes tokens on the threads of workers.py, and shards.py writes them.
 """
 
 import argparse
@@ -9,61 +9,60 @@ import contextlib
 import fcntl
 import glob
 import hashlib
-import itertools
 import os
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..adapters.text import MAX_LINE_BYTES
 from ..storage.atomic import write_text
 from ..storage.paths import absolute
-from ..tokens.writer import MegatronWriter, smallest_dtype
+from ..tokens.writer import smallest_dtype
 from .console import CommandError, counted, progress, say
-from .documents import Part, find_inputs, read_parts
 from .manifest import MANIFEST_NAME, TOKENIZER_NAME, Manifest
-from .vocabulary import Vocabulary, load_vocabulary
-from .workers import tokenize_parts
-
-_SEQ_LEN = 1024
-_BATCH_SIZE = 32
-_SETTINGS = {
-    "tokenizer": "--tokenizer",
-    "eot_token_id": "--eot-token",
-    "shard_bytes": "--shard-bytes",
-}
+from .tokenizing.converter import Converter
+from .tokenizing.inputs import find_sources
+from .tokenizing.kinds import choose_converter
+from .tokenizing.recipe import recipe_text
+from .tokenizing.records import RecordReader
+from .tokenizing.shards import ShardWriter
+from .tokenizing.skipped import SKIPPED_NAME, SkippedRecords
+from .vocabulary import LearnedVocabulary
 
 
 def run(arguments: argparse.Namespace) -> int:
     out = Path(absolute(arguments.out))
     _refuse_other_data(out)
-    files = find_inputs(arguments.inputs, out)
-    vocabulary = load_vocabulary(arguments.tokenizer)
-    definition = vocabulary.definition
-    eot_token, eot_token_id = vocabulary.choose_eot(arguments.eot_token)
-    wanted = Manifest(
-        hashlib.sha256(definition.encode()).hexdigest() if definition else "bytes",
-        vocabulary.size,
-        eot_token_id,
-        arguments.shard_bytes,
+    sources = find_sources(arguments.inputs, out, arguments.source_per_folder)
+    files = [file for source in sources.values() for file in source]
+    reader = RecordReader(
+        arguments.format, arguments.text_key, arguments.max_line_bytes or MAX_LINE_BYTES
     )
-    with _locked(out), progress(sum(map(os.path.getsize, files)), "B") as advance:
-        manifest = _resumed(out, wanted)
-        parts = read_parts(files, arguments.text_key, arguments.format, advance)
-        num_kept = _write_shards(out, manifest, parts, vocabulary, arguments.workers or _cores())
-        if definition:
-            write_text(out / TOKENIZER_NAME, definition)
+    converter = choose_converter(arguments, reader.first_keys(files))
+    with (
+        _locked(out),
+        progress(sum(map(os.path.getsize, files)), "B") as advance,
+        SkippedRecords(out, arguments.skip_bad_records) as skipped,
+    ):
+        manifest = _resumed(out, _new_manifest(arguments, converter))
+        shards = ShardWriter(out, manifest, converter, arguments.workers or _cores())
+        for name, paths in sources.items():
+            if not shards.write(name, reader.parts(paths, converter, skipped, advance)):
+                raise _nothing_to_write(name, converter, skipped)
+        shards.finish()
+        skipped.publish()
+        if isinstance(converter.vocabulary, LearnedVocabulary):
+            write_text(out / TOKENIZER_NAME, converter.vocabulary.tokenizer.definition)
         manifest.finished = True
         manifest.write(out)
         if not os.path.lexists(out / "recipe.toml"):  # it is the user's to edit
-            write_text(out / "recipe.toml", _recipe(manifest))
-    documents, tokens = (sum(s[key] for s in manifest.shards) for key in ("documents", "tokens"))
-    say(
-        f"{counted(documents, 'document')} from {counted(len(files), 'file')}: {tokens:,} tokens "
-        f"of {smallest_dtype(vocabulary.size).name} in {counted(len(manifest.shards), 'shard')}"
-        + f" ({num_kept:,} kept from an earlier run)" * bool(num_kept)
-        + f". Documents end with {eot_token}, id {eot_token_id}.",
-        f"The recipe is {os.path.join(arguments.out, 'recipe.toml')}",
-    )
+            write_text(out / "recipe.toml", recipe_text(manifest))
+    say(_summary(manifest, converter, len(files), shards.num_kept))
+    if converter.num_without_target:
+        say(f"Left out {counted(converter.num_without_target, 'record')} without a target.")
+    if skipped.count:
+        listing = os.path.join(arguments.out, SKIPPED_NAME)
+        say(f"Skipped {counted(skipped.count, 'bad record')}, listed in {listing}")
+    say(f"The recipe is {os.path.join(arguments.out, 'recipe.toml')}")
     return 0
 
 
@@ -97,12 +96,26 @@ def _locked(out: Path) -> Iterator[None]:
         yield
 
 
+def _new_manifest(arguments: argparse.Namespace, converter: Converter) -> Manifest:
+    vocabulary, tokenizer = converter.vocabulary, converter.tokenizer_name
+    if isinstance(vocabulary, LearnedVocabulary):
+        tokenizer = hashlib.sha256(vocabulary.tokenizer.definition.encode()).hexdigest()
+    settings = converter.settings | {"--source-per-folder": arguments.source_per_folder}
+    settings = {option: value for option, value in settings.items() if value}
+    eot_token_id = converter.eot_token_id
+    if settings:  # only the shards will tell whether this token marks the documents' ends
+        settings["--eot-token"], eot_token_id = eot_token_id, None
+    vocab_size = None if tokenizer == "none" else vocabulary.size
+    return Manifest(tokenizer, vocab_size, eot_token_id, arguments.shard_bytes, settings=settings)
+
+
 def _resumed(out: Path, wanted: Manifest) -> Manifest:
     found = Manifest.read(out)
     if not found:
         return wanted
-    for field, option in _SETTINGS.items():
-        if getattr(found, field) != getattr(wanted, field):
+    before, now = _options(found), _options(wanted)
+    for option in before | now:
+        if before.get(option) != now.get(option):
             raise CommandError(
                 f"The shards in {out} were written with another {option}, and are not "
                 "overwritten. Give the same one to go on, or another --out."
@@ -110,90 +123,38 @@ def _resumed(out: Path, wanted: Manifest) -> Manifest:
     return found
 
 
-class _ShardText:
-    """The parts of one shard, taken from those of the whole input as they are asked for."""
-
-    def __init__(self, parts: Iterator[Part], shard_bytes: int) -> None:
-        self._parts, self._bytes_left = parts, shard_bytes
-        self.digest = hashlib.sha256()
-
-    def __iter__(self) -> Iterator[Part]:
-        for text, ends_document in self._parts:
-            self.digest.update(text + b"\xff" * ends_document)  # a byte that UTF-8 never has
-            self._bytes_left -= len(text)
-            yield text, ends_document
-            if ends_document and self._bytes_left <= 0:
-                return
+def _options(manifest: Manifest) -> dict[str, object]:
+    return {
+        "--tokenizer": manifest.tokenizer,
+        "--eot-token": manifest.eot_token_id,
+        "--shard-bytes": manifest.shard_bytes,
+    } | manifest.settings
 
 
-def _write_shards(
-    out: Path, manifest: Manifest, parts: Iterator[Part], vocabulary: Vocabulary, num_workers: int
-) -> int:
-    """Write the shards that are missing, and return the number of the others."""
-    dtype = smallest_dtype(vocabulary.size)
-    num_shards = num_kept = 0
-    for first_part in parts:
-        name = f"shard-{num_shards:06}"
-        text = _ShardText(itertools.chain([first_part], parts), manifest.shard_bytes)
-        known = manifest.shards[num_shards] if num_shards < len(manifest.shards) else None
-        num_shards += 1
-        if not known and manifest.finished:
-            raise _other_input(out, "goes on after the last")
-        if known and _is_whole(out / name, known["tokens"] * dtype.itemsize, known["documents"]):
-            deque(text, maxlen=0)
-            if text.digest.hexdigest() != known["text_sha256"]:
-                raise _other_input(out, f"differs in {name}")
-            num_kept += 1
-            continue
-        with MegatronWriter(out / name, dtype) as writer:
-            with contextlib.closing(
-                tokenize_parts(text, vocabulary, manifest.eot_token_id, num_workers)
-            ) as batches:
-                for batch in batches:
-                    writer.add(*batch)
-            shard = {
-                "name": name,
-                "documents": writer.num_documents,
-                "tokens": writer.num_tokens,
-                "text_sha256": text.digest.hexdigest(),
-            }
-            if not known:
-                # Before the shard appears, so that every shard in the folder is accounted for.
-                manifest.shards.append(shard)
-                manifest.write(out)
-            elif shard != known:
-                raise _other_input(out, f"differs in {name}")
-            writer.publish()
-    if num_shards < len(manifest.shards):
-        raise _other_input(out, f"ends before {manifest.shards[num_shards]['name']}")
-    if not num_shards:
-        raise CommandError("The input holds no text: every document in it is empty.")
-    return num_kept
+def _nothing_to_write(
+    source: str | None, converter: Converter, skipped: SkippedRecords
+) -> CommandError:
+    subject = f"The folder {source}" if source else "The input"
+    if converter.num_without_target:
+        return CommandError(
+            f"{subject} has no target, so there is nothing to learn. A chat needs a turn of the "
+            "assistant, and ids need a mask that is not all 0, or labels that are not all -100."
+        )
+    if skipped.count:
+        return CommandError(f"{subject} holds no good record. The last bad one: {skipped.last}")
+    return CommandError(f"{subject} holds no text: every document in it is empty.")
 
 
-def _is_whole(prefix: Path, data_bytes: int, num_documents: int) -> bool:
-    sizes = {f"{prefix}.bin": data_bytes, f"{prefix}.idx": 42 + 20 * num_documents}
-    return all(os.path.isfile(path) and os.path.getsize(path) == n for path, n in sizes.items())
-
-
-def _other_input(out: Path, difference: str) -> CommandError:
-    return CommandError(
-        f"The shards in {out} were made from other text (this input {difference}), and are not "
-        "overwritten. Give the same inputs in the same order to go on, or another --out."
+def _summary(manifest: Manifest, converter: Converter, num_files: int, num_kept: int) -> str:
+    documents, tokens, targets = (
+        sum(shard.get(key, 0) for shard in manifest.shards)
+        for key in ("documents", "tokens", "targets")
     )
-
-
-def _recipe(manifest: Manifest) -> str:
-    """It lists the shards and uses no glob, so that a shard lost in a copy is an error."""
-    seq_len = _SEQ_LEN
-    while seq_len > 1 and sum((s["tokens"] - 1) // seq_len for s in manifest.shards) < _BATCH_SIZE:
-        seq_len //= 2
-    listing = "".join(f'    "{shard["name"]}.bin",\n' for shard in manifest.shards)
+    dtype = smallest_dtype(converter.vocabulary.size)
     return (
-        "# Set seq_len and global_batch_size for your model. Paths are relative to this file.\n"
-        f"seq_len = {seq_len}\n"
-        f"global_batch_size = {_BATCH_SIZE}\n"
-        f"eot_token_id = {manifest.eot_token_id}\n"
-        f"vocab_size = {manifest.vocab_size}\n"
-        f'\n[[sources]]\nname = "text"\npaths = [\n{listing}]\n'
+        f"{counted(documents, 'document')} from {counted(num_files, 'file')}: {tokens:,} tokens "
+        f"of {dtype.name} in {counted(len(manifest.shards), 'shard')}"
+        + f" ({num_kept:,} kept from an earlier run)" * bool(num_kept)
+        + f". {converter.description}"
+        + f" The loss is on {targets:,} tokens ({targets / tokens:.0%})." * bool(targets)
     )

@@ -1,16 +1,19 @@
-"""Writes Megatron pairs."""
+"""Writes Megatron pairs, and their loss masks."""
 
 import contextlib
+import filecmp
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from .. import _checks
 from ..errors import TokenFileError
 from ..formats import megatron
 from ..storage import atomic
+from ..storage.paths import PathLike
 
 _MAX_DOCUMENT_TOKENS = 2**31 - 1  # the index stores lengths as int32
 _INDEX_BLOCK = 2**16
@@ -22,21 +25,100 @@ def smallest_dtype(vocab_size: int) -> np.dtype[Any]:
     return np.dtype(next(code for code in codes if vocab_size - 1 <= np.iinfo(code).max))
 
 
-class MegatronWriter:
-    """Writes `prefix.bin` and `prefix.idx` under hidden names, in constant memory.
+class TokenWriter:
+    """Writes token ids from any container as a Megatron pair, `prefix.bin` and `prefix.idx`.
 
-    Each document is one sequence. Leaving the `with` block removes what was not published.
+    The files appear when the `with` block ends without an error. Files that exist with other
+    content are never overwritten. Memory does not grow with the number of documents.
+
+    Args:
+        prefix: The path of the pair, with or without `.bin`. Missing folders are made.
+        vocab_size: All ids must be below it. It chooses the smallest dtype that holds them.
+
+    Example:
+        >>> with TokenWriter("chats", vocab_size=50257) as writer:
+        ...     writer.add([5, 6, 7], loss_mask=[0, 1, 1])
+        ...     writer.add([8, 9, 3, 4], loss_mask=[0, 1, 0, 1], document_ends=[2, 4])
+        >>> np.fromfile("chats.bin", "uint16").tolist()
+        [5, 6, 7, 8, 9, 3, 4]
+    """
+
+    def __init__(self, prefix: PathLike, *, vocab_size: int) -> None:
+        self._prefix = Path(os.path.expanduser(prefix).removesuffix(".bin"))
+        self._vocab_size = _checks.integer("vocab_size", vocab_size, 1, 2**32)
+        self._writer: MegatronWriter | None = None
+
+    def __enter__(self) -> Self:
+        self._prefix.parent.mkdir(parents=True, exist_ok=True)
+        self._writer = MegatronWriter(self._prefix, smallest_dtype(self._vocab_size)).__enter__()
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        writer, self._writer = self._writer, None
+        assert writer
+        with contextlib.closing(writer):
+            if error_type is None:
+                writer.publish()
+
+    def add(
+        self,
+        tokens: ArrayLike,
+        *,
+        loss_mask: ArrayLike | None = None,
+        document_ends: ArrayLike | None = None,
+    ) -> None:
+        """Append one document, or several. Nothing is added to the ids.
+
+        Args:
+            tokens: A list, array or CPU tensor of ids.
+            loss_mask: For each token, 1 if the model learns to predict it, and otherwise 0. It is
+                not shifted, and goes to `prefix.bin.loss`. Give it in every call or in none.
+            document_ends: The position in `tokens` after each document. Tokens after the last one
+                begin a document that the next call continues. By default, `tokens` is one document.
+        """
+        if not self._writer:
+            raise ValueError("Call add inside the block of `with TokenWriter(...) as writer:`.")
+        ids = _integers("tokens", tokens, self._vocab_size - 1, "iu")
+        mask = None if loss_mask is None else _integers("loss_mask", loss_mask, 1, "iub")
+        if mask is not None and len(mask) != len(ids):
+            raise ValueError(f"loss_mask has {len(mask):,} values for {len(ids):,} tokens.")
+        ends = [len(ids)] if document_ends is None else document_ends
+        ends = _integers("document_ends", ends, len(ids), "iu").astype(np.int64)
+        if (np.diff(ends) < 0).any():
+            raise ValueError("document_ends must rise. Give positions, not lengths.")
+        self._writer.add(ids.astype(smallest_dtype(self._vocab_size)), ends, mask)
+
+
+def _integers(name: str, values: ArrayLike, largest: int, dtype_kinds: str) -> NDArray[Any]:
+    array = np.asarray(values)
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in dtype_kinds):
+        raise TypeError(
+            f"{name} must be a flat list of integers, not {array.dtype} of shape {array.shape}."
+        )
+    if len(array) and not 0 <= int(array.min()) <= int(array.max()) <= largest:
+        culprit = array.min() if array.min() < 0 else array.max()
+        raise ValueError(f"{name} must be from 0 to {largest:,}, but one is {culprit:,}.")
+    return array
+
+
+class MegatronWriter:
+    """Writes `prefix.bin` and `prefix.idx`, and `prefix.bin.loss` if it is given masks.
+
+    Each document is one sequence. The files have hidden names until they are published.
+    Leaving the `with` block removes what was not published.
     """
 
     def __init__(self, prefix: Path, dtype: np.dtype[Any]) -> None:
         self.num_tokens = self.num_documents = 0
         self._dtype = dtype
         self._data_path, self._index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+        self._mask_path = Path(f"{prefix}.bin.loss")
+        self._mask: BinaryIO | None = None
         self._document_start = 0
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            for path in (self._data_path, self._index_path):
+            for path in (self._data_path, self._index_path, self._mask_path):
                 stack.callback(atomic.hidden(path).unlink, missing_ok=True)
             self._data = stack.enter_context(open(atomic.hidden(self._data_path), "wb"))
             self._index = stack.enter_context(open(atomic.hidden(self._index_path), "w+b"))
@@ -45,17 +127,28 @@ class MegatronWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._stack.close()
 
-    def add(self, tokens: NDArray[Any], document_ends: NDArray[np.int64]) -> None:
+    def add(
+        self,
+        tokens: NDArray[Any],
+        document_ends: NDArray[np.int64],
+        loss_mask: NDArray[Any] | None = None,
+    ) -> None:
         """Append `tokens`. Those after the last of `document_ends` go on in the next call."""
         ends = self.num_tokens + document_ends
         lengths = np.diff(ends, prepend=self._document_start)
+        lengths = lengths[lengths > 0]
         if lengths.max(initial=0) > _MAX_DOCUMENT_TOKENS:
             raise TokenFileError(
                 f"{self._data_path} would hold a document of {lengths.max():,} tokens, but a "
                 f"Megatron index allows {_MAX_DOCUMENT_TOKENS:,}. Split it into several."
             )
+        if len(tokens):
+            self._add_mask(loss_mask)
         self._data.write(tokens.astype(self._dtype, casting="safe", copy=False).data)
         self._index.write(lengths.astype("<i4").data)
         self.num_tokens += len(tokens)
@@ -63,14 +156,36 @@ class MegatronWriter:
         self._document_start += int(lengths.sum())
 
     def publish(self) -> None:
-        """Give the pair its names. The index goes first: without it, tokens would pass for raw."""
+        """Give the files their names. The tokens go last: alone, they would be read wrongly."""
+        if not self.num_tokens:
+            raise ValueError(f"{self._data_path} would be empty. Add at least one token.")
         if self._document_start != self.num_tokens:
             raise ValueError(f"The last document of {self._data_path} has not ended.")
         self._finish_index()
-        for file in (self._data, self._index):
+        files = {
+            self._index_path: self._index,
+            self._mask_path: self._mask,
+            self._data_path: self._data,
+        }
+        for file in filter(None, files.values()):
             atomic.sync(file)
-        for path in (self._index_path, self._data_path):
+        # All are compared first, so that no new mask or index ends up beside old tokens, and no
+        # old mask beside new ones.
+        for path in filter(Path.exists, files):
+            if not (files[path] and filecmp.cmp(atomic.hidden(path), path, shallow=False)):
+                raise TokenFileError(
+                    f"{path} exists with other content, and is not overwritten. Move it away."
+                )
+        for path in filter(files.get, files):
             atomic.publish(path)
+
+    def _add_mask(self, loss_mask: NDArray[Any] | None) -> None:
+        if loss_mask is not None and not self.num_tokens:
+            self._mask = self._stack.enter_context(atomic.hidden(self._mask_path).open("wb"))
+        if (loss_mask is None) != (self._mask is None):
+            raise ValueError(f"Give every document of {self._data_path} a loss_mask, or none.")
+        if self._mask and loss_mask is not None:
+            self._mask.write(loss_mask.astype(np.uint8).data)
 
     def _finish_index(self) -> None:
         index, count, offset_bytes = self._index, self.num_documents, 0

@@ -156,7 +156,7 @@ def test_a_folder_with_other_data_or_in_use_is_refused(cli, whole):
     with open("whole/.lock", "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "Another `tokenize`" in cli.error(*SHARDED, "whole")
-    Path("whole/tokenize.json").write_text('{"version": 2}')
-    assert "has version 2" in cli.error(*SHARDED, "whole")
+    Path("whole/tokenize.json").write_text('{"version": 3}')
+    assert "has version 3" in cli.error(*SHARDED, "whole")
     Path("whole/tokenize.json").write_text("[]")
     assert "is damaged" in cli.error(*SHARDED, "whole")

@@ -1,0 +1,114 @@
+"""Records that are already token ids, with or without a loss mask."""
+
+import argparse
+import array
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...tokens.writer import smallest_dtype
+from ..vocabulary import load_vocabulary
+from .converter import Converter, Part, Record, RecordError, Tokenized, joined, lacking, shown
+
+_MASK_KEYS = ("labels", "assistant_masks", "completion_mask")
+_MASKED_LABEL = -100
+
+
+class IdsConverter(Converter):
+    """A part's payload is its ids and its mask."""
+
+    kind = "ids"
+    description = "The ids are as they were given."
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._key = arguments.text_key or "input_ids"
+        self.keys = [self._key, "attention_mask", *_MASK_KEYS]
+        self.settings = {"--records": self.kind}
+        self.tokenizer_name = arguments.tokenizer or "none"
+        self.vocabulary = load_vocabulary(self.tokenizer_name)
+        self._dtype = smallest_dtype(self.vocabulary.size)
+        self._has_masks: bool | None = None  # the first record decides
+
+    def check_keys(self, keys: Collection[str]) -> None:
+        if self._key not in keys:
+            raise lacking(self._key, keys, "Name that of the ids with --records ids --text-key.")
+
+    def part(self, record: Record) -> Part | None:
+        self.check_keys(record)
+        ids = _integers(record, self._key)
+        mask = _loss_mask(record, ids)
+        if record.get("attention_mask") is not None:
+            is_token = _flags(record, "attention_mask", len(ids))
+            ids, mask = ids[is_token], None if mask is None else mask[is_token]
+        if not len(ids):
+            return None
+        if ids.min() < 0 or ids.max() >= self.vocabulary.size:
+            raise RecordError(
+                f"it has the id {ids.min() if ids.min() < 0 else ids.max():,}, but ids must be "
+                f"from 0 to {self.vocabulary.size - 1:,}. Check the record, and --tokenizer."
+            )
+        if self._has_masks is None:
+            self._has_masks = mask is not None
+        if self._has_masks != (mask is not None):
+            raise RecordError(
+                f"it has {'no' if self._has_masks else 'a'} loss mask, unlike the first record. "
+                f"Give all records one of {', '.join(_MASK_KEYS)}, or none."
+            )
+        if mask is not None and not mask[1:].any():  # nothing predicts a document's first token
+            self.num_without_target += 1
+            return None
+        ids = ids.astype(self._dtype)
+        data = len(ids).to_bytes(4, "little") + bytes(ids) + (b"" if mask is None else bytes(mask))
+        return Part(data, payload=(ids, mask))
+
+    def tokenize(self, batch: list[Part]) -> Tokenized:
+        ids, masks = zip(*(part.payload for part in batch), strict=True)
+        return joined(list(ids), list(masks) if self._has_masks else None)
+
+
+def _loss_mask(record: Record, ids: NDArray[np.int64]) -> NDArray[np.bool_] | None:
+    """With several masks, a token is a target if all of them say so."""
+    masks = [
+        _labelled(record, ids) if key == "labels" else _flags(record, key, len(ids))
+        for key in _MASK_KEYS
+        if record.get(key) is not None
+    ]
+    return np.logical_and.reduce(masks) if masks else None
+
+
+def _labelled(record: Record, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    labels = _integers(record, "labels", len(ids))
+    mask: NDArray[np.bool_] = labels != _MASKED_LABEL
+    if len(wrong := np.flatnonzero(mask & (labels != ids))):
+        at = wrong[0]
+        raise RecordError(
+            f"label {at} is {labels[at]}, but the id there is {ids[at]}. Each label must be its "
+            "token's id or -100. If the labels are shifted, undo that: the loader shifts them."
+        )
+    return mask
+
+
+def _flags(record: Record, key: str, length: int) -> NDArray[np.bool_]:
+    values = _integers(record, key, length)
+    if len(wrong := values[(values != 0) & (values != 1)]):
+        raise RecordError(f"{key!r} holds {wrong[0]}, but may hold only 0 and 1. Mend the record.")
+    return values.astype(bool)
+
+
+def _integers(record: Record, key: str, length: int | None = None) -> NDArray[np.int64]:
+    values = record[key]
+    try:
+        # Unlike NumPy, `array` refuses fractions, strings and nested lists.
+        integers = array.array("q", values) if isinstance(values, list) else None
+    except (TypeError, OverflowError):
+        integers = None
+    if integers is None:
+        raise RecordError(
+            f"{key!r} is {shown(values):.60}, not a list of integers. Mend or remove it."
+        )
+    if length is not None and len(integers) != length:
+        raise RecordError(
+            f"{key!r} has {len(integers):,} values for {length:,} ids. Mend or remove it."
+        )
+    return np.frombuffer(integers, np.int64)

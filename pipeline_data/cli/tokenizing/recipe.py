@@ -1,0 +1,66 @@
+"""The recipe that `tokenize` leaves beside its shards."""
+
+import json
+from typing import Any
+
+from ..manifest import Manifest
+
+_SEQ_LEN = 1024
+_LONGEST_SEQ_LEN = 32768
+_BATCH_SIZE = 32
+
+
+def recipe_text(manifest: Manifest) -> str:
+    """It lists the shards and uses no glob, so that a shard lost in a copy is an error."""
+    sources: dict[str, list[dict[str, Any]]] = {}
+    for shard in manifest.shards:
+        sources.setdefault(shard.get("source", "text"), []).append(shard)
+    has_masks = "targets" in manifest.shards[0]
+    seq_len = _whole_seq_len(manifest) if has_masks else _window_seq_len(sources)
+    lines = [
+        "# Set seq_len and global_batch_size for your model. Paths are relative to this file.",
+        f"seq_len = {seq_len}",
+        f"global_batch_size = {_BATCH_SIZE}",
+    ]
+    if manifest.eot_token_id is not None:
+        lines.append(f"eot_token_id = {manifest.eot_token_id}")
+    if manifest.vocab_size is not None:
+        lines.append(f"vocab_size = {manifest.vocab_size}")
+    for name, shards in sources.items():
+        lines += ["", "[[sources]]", f"name = {_quoted(name)}"]
+        if has_masks:
+            lines += _packing(max(shard["longest"] for shard in shards), seq_len)
+        elif manifest.eot_token_id is None:
+            lines.append('boundaries = "index"  # no token marks the ends of documents')
+        lines += ["paths = [", *(f"    {_quoted(s['name'] + '.bin')}," for s in shards), "]"]
+    return "\n".join(lines) + "\n"
+
+
+def _window_seq_len(sources: dict[str, list[dict[str, Any]]]) -> int:
+    """Short enough that the corpus fills a step, and that every source has a row."""
+    seq_len = _SEQ_LEN
+    while seq_len > 1:
+        rows = [sum((s["tokens"] - 1) // seq_len for s in shards) for shards in sources.values()]
+        if sum(rows) >= _BATCH_SIZE and all(rows):
+            break
+        seq_len //= 2
+    return seq_len
+
+
+def _whole_seq_len(manifest: Manifest) -> int:
+    """The power of two that holds the longest document."""
+    longest: int = max(shard["longest"] for shard in manifest.shards)
+    return min(1 << (longest - 1).bit_length(), _LONGEST_SEQ_LEN)
+
+
+def _packing(longest: int, seq_len: int) -> list[str]:
+    return [
+        'packing = "whole"',
+        f"# The longest document has {longest:,} tokens. If seq_len is less, overlong must say",
+        '# whether to "split", "truncate" or "drop" the documents that do not fit a row.',
+        f'{"" if longest > seq_len else "# "}overlong = "split"',
+    ]
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

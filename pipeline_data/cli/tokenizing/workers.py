@@ -1,0 +1,38 @@
+"""Tokenizes a stream of documents on several threads, in order and in bounded memory."""
+
+import contextlib
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ..vocabulary import LearnedVocabulary
+from .converter import BATCH_BYTES, BATCH_PARTS, Converter, Part, Tokenized
+
+
+def tokenize_parts(
+    parts: Iterable[Part], converter: Converter, num_workers: int
+) -> Generator[Tokenized, None, None]:
+    pending: deque[Future[Tokenized]] = deque()
+    with contextlib.ExitStack() as stack:
+        if isinstance(converter.vocabulary, LearnedVocabulary):
+            stack.enter_context(converter.vocabulary.tokenizer.one_thread_a_call())
+        workers = stack.enter_context(ThreadPoolExecutor(num_workers))
+        for batch in _batches(converter.split(parts)):
+            pending.append(workers.submit(converter.tokenize, batch))
+            if len(pending) > 3 * num_workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
+    batch: list[Part] = []
+    size = 0
+    for part in parts:
+        batch.append(part)
+        size += len(part.data)
+        if size >= BATCH_BYTES or len(batch) >= BATCH_PARTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
