@@ -33,7 +33,7 @@ class Tokenizer:
                 f"The tokenizer {name} needs tokenizers 0.20 or newer, but {version} is "
                 "installed. Run: pip install --upgrade tokenizers"
             )
-        self._is_compiled = hasattr(self._library, "CompiledTokenizer")
+        self.is_compiled = hasattr(self._library, "CompiledTokenizer")
         # As it was saved: version 1 would write it back in a form that earlier ones cannot read.
         self.definition = definition or read_definition(name)
         with self._blaming(f"is no tokenizer.json that tokenizers {version} reads"):
@@ -83,7 +83,7 @@ class Tokenizer:
     def encode(self, texts: list[str]) -> list[NDArray[Any]]:
         """The ids of each text, as int64. Call `prepare` first."""
         with self._blaming("fails on the text"):
-            if self._is_compiled:
+            if self.is_compiled:
                 encodings = self._built.encode_batch(
                     texts, add_special_tokens=False, encode_special_tokens=not self._allows_special
                 )
@@ -95,7 +95,7 @@ class Tokenizer:
         self, texts: list[str]
     ) -> list[tuple[list[int], list[tuple[int, int]]]]:
         """The ids of each text, and the characters at which each token starts and ends."""
-        if self._is_compiled:
+        if self.is_compiled:
             raise CommandError(
                 "Chats need the place of each token in the text, which tokenizers "
                 f"{self._library.__version__} does not give. Run: pip install 'tokenizers<1'"
@@ -113,7 +113,7 @@ class Tokenizer:
     def one_thread_a_call(self) -> Iterator[None]:
         """Keep the library's own pool of threads out of it, so that --workers decides."""
         with contextlib.ExitStack() as undo:
-            if self._is_compiled:
+            if self.is_compiled:
                 undo.callback(self._library.set_max_threads, self._library.get_max_threads())
                 self._library.set_max_threads(1)
             else:
@@ -127,7 +127,7 @@ class Tokenizer:
     def _build(self) -> Any:
         with self._blaming("cannot be built"):
             built = self._library.Tokenizer.from_str(json.dumps(self._settings))
-            if self._is_compiled:
+            if self.is_compiled:
                 return built.compile()
             built.encode_special_tokens = not self._allows_special
             return built

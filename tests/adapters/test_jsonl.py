@@ -10,7 +10,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_data import JsonlSourceAdapter, StateError, TextFileError
+from pipeline_data import JsonlSourceAdapter, SourceContext, StateError, TextFileError
 from pipeline_data.adapters.jsonl import read_records
 
 from .sources import ALONE, assert_resumes_anywhere, contexts, ids, write_files
@@ -210,3 +210,20 @@ def test_a_file_cut_at_the_end_of_a_line_under_an_adapter_is_an_error(tmp_path, 
     path.write_text("{}\n" * 10)
     with pytest.raises(TextFileError, match="a.jsonl had 300 bytes .* now has 30"):
         list(samples)
+
+
+@pytest.mark.slow
+def test_a_line_with_too_many_values_is_refused_before_it_is_parsed(tmp_path):
+    path, context = tmp_path / "a.jsonl", SourceContext(0, 0, 1, 0, 0, 0)
+
+    def first(line, **options):
+        path.write_text(line)
+        return next(JsonlSourceAdapter(path, **options).iter_samples(context))
+
+    zeros = "0," * 2**23 + "0"
+    with pytest.raises(TextFileError, match="an array, not an object"):
+        first("[" + "[]," * 2**23)
+    with pytest.raises(TextFileError, match="more than 8,388,608 JSON values.*max_line_bytes"):
+        first(f'{{"a": [{zeros}]}}')
+    assert len(first(f'{{"a": [{zeros}]}}', max_line_bytes=2**29)["a"]) == 2**23 + 1
+    assert first(f'{{"a": "\\"{zeros}"}}')["a"] == f'"{zeros}'

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,12 @@ def texts(count, num_words=30, seed=0):
 
 
 def write_jsonl(path, documents, key="text"):
+    write_records(path, [{key: text} for text in documents])
+
+
+def write_records(path, records):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text("".join(json.dumps({key: text}) + "\n" for text in documents))
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def write_tokenizer(path, model, special=("</s>",), **settings):
@@ -57,6 +62,18 @@ def documents_in(folder):
         places = zip(lengths, offsets, strict=True)
         documents += [np.frombuffer(data, dtype, *place).tolist() for place in places]
     return documents
+
+
+def masks_in(folder):
+    """The loss mask of each document."""
+    mask = iter(b"".join(path.read_bytes() for path in sorted(Path(folder).glob("*.bin.loss"))))
+    masks = [[next(mask) for _ in document] for document in documents_in(folder)]
+    assert next(mask, None) is None
+    return masks
+
+
+def recipe_in(folder):
+    return tomllib.loads(Path(folder, "recipe.toml").read_text())
 
 
 def as_bytes(documents):

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,17 @@ import tokenizers
 
 from pipeline_data import Recipe, TokenFile
 from pipeline_data.cli.hugging_face import Tokenizer
+from pipeline_data.cli.vocabulary import load_vocabulary
 
-from .support import as_bytes, documents_in, texts, write_bpe, write_jsonl, write_tokenizer
+from .support import (
+    as_bytes,
+    documents_in,
+    recipe_in,
+    texts,
+    write_bpe,
+    write_jsonl,
+    write_tokenizer,
+)
 
 TOKENIZE = ["tokenize", "in", "--out", "out", "--tokenizer", "t.json"]
 
@@ -37,13 +47,19 @@ def test_the_tokens_are_the_librarys_whatever_was_saved_for_a_models_inputs(cli)
     assert os.environ == environment
 
 
-def test_a_long_document_is_encoded_in_chunks_with_the_tokens_of_the_whole(cli, monkeypatch):
+@pytest.fixture
+def sizes(monkeypatch):
+    """The length of each text that the library is given."""
     sizes, encode = [], Tokenizer.encode
     monkeypatch.setattr(
         Tokenizer,
         "encode",
         lambda self, texts: sizes.extend(map(len, texts)) or encode(self, texts),
     )
+    return sizes
+
+
+def test_a_long_document_is_encoded_in_chunks_with_the_tokens_of_the_whole(cli, sizes):
     [long] = texts(1, 350_000)  # over a million characters, which a text file gives in parts
     write_jsonl("in/a.jsonl", ["the", long, "cat"])
     Path("in/b.txt").write_text(long, "utf-8")
@@ -55,11 +71,105 @@ def test_a_long_document_is_encoded_in_chunks_with_the_tokens_of_the_whole(cli, 
     assert documents_in("bytes") == as_bytes(["the", long, "cat", long])
 
 
-def test_a_long_document_without_a_place_to_cut_is_encoded_whole(cli):
-    write_jsonl("in", documents := ["雪" * 50_000, "e " * 75_000])
-    write_bpe("t.json")
+def write_runs(path):
+    """Its tokens for a run of spaces, or of b, depend on where the run starts."""
+    merges = [(" ", " "), ("  ", "  "), ("  ", " "), ("雪", "a"), ("a", "a"), ("雪", "雪")]
+    tokens = dict.fromkeys([*" 雪ab", *map("".join, merges), "</s>"])
+    model = {"type": "BPE", "vocab": {token: n for n, token in enumerate(tokens)}, "merges": merges}
+    triples = {
+        "type": "Split",
+        "pattern": {"Regex": "b{1,3}"},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    model["vocab"] |= {"bb": 20, "bbb": 21}
+    model["merges"] += [("b", "b"), ("bb", "b")]
+    write_tokenizer(path, model, pre_tokenizer=triples)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a" + " " * 300_001 + "a",
+        "a" + "b" * 300_000,
+        "".join(random.Random(0).choices("雪a", k=300_000)),
+    ],
+    ids=["spaces", "triples", "no white space"],
+)
+def test_a_long_document_without_words_is_encoded_in_windows_with_the_same_ids(cli, sizes, text):
+    write_jsonl("in", documents := ["a", text, "b"])
+    write_runs("t.json")
     cli.ok(*TOKENIZE)
     assert documents_in("out") == encoded(documents)
+    assert max(sizes) <= 2**16
+
+
+@pytest.mark.slow
+def test_a_run_that_a_unigram_model_divides_from_its_end_keeps_its_ids(cli):
+    vocab = [["</s>", 0.0], ["<unk>", 0.0], ["a", -3.0], ["aa", -3.5], ["aaaa", -4.0]]
+    write_tokenizer("t.json", {"type": "Unigram", "unk_id": 1, "vocab": vocab})
+    write_jsonl("in", documents := ["a" * 270_003])
+    cli.ok(*TOKENIZE)
+    assert documents_in("out") == encoded(documents)
+
+
+def write_with_bos(path):
+    def entry(kind, name):
+        return {kind: {"id": name, "type_id": 0}}
+
+    write_bpe(path, special=["</s>", "<s>"])
+    bos = library(path).token_to_id("<s>")
+    single = [entry("SpecialToken", "<s>"), entry("Sequence", "A")]
+    template = {"single": single, "pair": [*single, entry("Sequence", "B")]}
+    template["special_tokens"] = {"<s>": {"id": "<s>", "ids": [bos], "tokens": ["<s>"]}}
+    write_bpe(path, ["</s>", "<s>"], post_processor={"type": "TemplateProcessing", **template})
+
+
+def test_the_first_token_is_added_on_request_and_otherwise_noted(cli):
+    write_jsonl("in", documents := ["the cat", *texts(1, 40_000), "a"])
+    write_with_bos("t.json")
+    assert not cli.run(*TOKENIZE, "--add-bos").err
+    assert documents_in("out") == encoded(documents)
+    assert Recipe.from_toml("out/recipe.toml").eot_token_id == library().token_to_id("</s>")
+    assert "another --" in cli.run(*TOKENIZE).err
+    assert "with <s>, which is not added" in cli.run(*TOKENIZE, "--out", "plain").err
+    assert documents_in("plain") == [ids[1:] for ids in encoded(documents)]
+
+
+def test_a_first_token_that_the_tokenizer_would_not_add_must_be_named(cli):
+    Path("in").write_text("the cat")
+    write_bpe("t.json")
+    assert "--bos-token. Its special tokens are: </s>" in cli.error(*TOKENIZE, "--add-bos")
+    cli.ok(*TOKENIZE, "--bos-token", "</s>")
+    [ids] = encoded(["the cat"])
+    assert documents_in("out") == [[ids[-1], *ids]]
+    assert "eot_token_id" not in recipe_in("out")  # it no longer tells where documents end
+
+
+@pytest.mark.parametrize("middle", ["", "</s><s>a"])
+def test_rendered_text_keeps_its_special_tokens_and_gets_none_twice(cli, middle):
+    write_jsonl("in", [f"<s>the{middle}</s>", "cat"])
+    write_with_bos("t.json")
+    cli.ok(*TOKENIZE, "--allow-special", "--add-bos")
+    assert documents_in("out") == encoded([f"the{middle}", "cat"])
+    recipe = recipe_in("out")
+    assert ("eot_token_id" in recipe, "boundaries" in recipe["sources"][0]) == (
+        not middle,
+        bool(middle),
+    )
+
+
+def test_a_vocabulary_names_its_special_tokens(cli):
+    write_bpe("t.json")
+    assert load_vocabulary("t.json").special_tokens == {library().token_to_id("</s>"): "</s>"}
+    assert load_vocabulary("bytes").special_tokens == {256: "<|endoftext|>"}
+
+
+def test_an_old_library_is_named_with_the_cure(cli, monkeypatch):
+    Path("in").write_text("a")
+    monkeypatch.setattr(tokenizers, "__version__", "0.19.1")
+    assert "0.20 or newer, but 0.19.1 is installed. Run: pip" in cli.error(*TOKENIZE)
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "not marked special"])

@@ -3,7 +3,7 @@ import struct
 import numpy as np
 import pytest
 
-from pipeline_data import TokenFile, TokenFileError
+from pipeline_data import TokenFile, TokenFileError, TokenWriter
 from pipeline_data.storage.atomic import write_text
 from pipeline_data.tokens.writer import MegatronWriter, smallest_dtype
 
@@ -70,3 +70,57 @@ def test_what_the_index_cannot_describe_is_refused(tmp_path):
     with too_long, MegatronWriter(tmp_path / "a", np.dtype("<u1")) as writer:
         writer.add(np.ones(2, "<u1"), np.array([], np.int64))
         writer.add(np.broadcast_to(np.uint8(1), 2**31 - 2), np.array([2**31 - 2]))
+
+
+def test_the_token_writer_takes_documents_one_or_several_at_a_time(tmp_path):
+    with TokenWriter(tmp_path / "new" / "a.bin", vocab_size=300) as writer:
+        writer.add([1, 299], loss_mask=[False, True])
+        writer.add([])
+        writer.add(np.arange(3, 9)[::2], loss_mask=[0, 1, 1], document_ends=[1, 1])
+        writer.add(np.array([4], np.uint64), loss_mask=np.zeros(1, int))
+    write(tmp_path / "plain", ([1, 299, 3, 5, 7, 4], [2, 3, 6]))
+    for ending in ("bin", "idx"):
+        assert (tmp_path / f"new/a.{ending}").read_bytes() == (
+            tmp_path / f"plain.{ending}"
+        ).read_bytes()
+    assert (tmp_path / "new/a.bin.loss").read_bytes() == bytes([0, 1, 0, 1, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "cause"),
+    [
+        ([300], {}, "from 0 to 299, but one is 300"),
+        ([-100], {}, "one is -100"),
+        ([1.5], {}, "not float64"),
+        ([[1]], {}, r"shape \(1, 1\)"),
+        ([1], {"loss_mask": [1]}, "a loss_mask, or none"),
+        ([1], {"loss_mask": [1, 1]}, "2 values for 1 tokens"),
+        ([1], {"loss_mask": [-100]}, "loss_mask must be from 0 to 1"),
+        ([1, 2, 3], {"document_ends": [2, 1]}, "must rise"),
+        ([1, 2], {"document_ends": [3]}, "from 0 to 2"),
+        ([1, 2], {"document_ends": [1]}, "has not ended"),
+    ],
+)
+def test_the_token_writer_leaves_nothing_after_a_fault(tmp_path, tokens, options, cause):
+    with (
+        pytest.raises((TypeError, ValueError), match=cause),
+        TokenWriter(tmp_path / "a", vocab_size=300) as writer,
+    ):
+        writer.add([1])
+        writer.add(tokens, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, [1]), ([1], None)])
+def test_a_mask_never_ends_up_beside_other_tokens(tmp_path, old, new):
+    with TokenWriter(tmp_path / "a", vocab_size=9) as writer:
+        writer.add([1], loss_mask=old)
+    if old:
+        (tmp_path / "a.bin").unlink()
+    before = sorted(tmp_path.iterdir())
+    with (
+        pytest.raises(TokenFileError, match="exists"),
+        TokenWriter(tmp_path / "a", vocab_size=9) as writer,
+    ):
+        writer.add([2], loss_mask=new)
+    assert sorted(tmp_path.iterdir()) == before

@@ -14,9 +14,6 @@ from ..vocabulary import Vocabulary
 
 Record = dict[str, Any]
 
-BATCH_BYTES = 2**17
-BATCH_PARTS = 2**11
-
 
 class Part(NamedTuple):
     """A document before it is tokenized, or a part of one: a long text file comes in several."""
@@ -47,6 +44,7 @@ class Converter(abc.ABC):
     vocabulary: Vocabulary
     eot_token_id: int | None = None  # what it adds after each document
     num_without_target = 0
+    batch_bytes = 2**17  # of parts, for one call of `tokenize`
 
     @abc.abstractmethod
     def check_keys(self, keys: Collection[str]) -> None:

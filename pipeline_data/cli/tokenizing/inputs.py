@@ -17,6 +17,7 @@ from ..console import CommandError, counted, note
 from .records import format_by_name
 
 _LITTER = re.compile(r"thumbs\.db|desktop\.ini|.*\.pyc", re.IGNORECASE)
+_CONTAINER = re.compile(r".*\.(mds|pbin)(\.\w+)?|chunk-\d+-\d+(\.\w+)?\.bin")
 _COMPANION = re.compile(
     r"(readme|license|_success|dataset_infos?|dataset_dict|state)(\.(md|txt|json))?", re.IGNORECASE
 )
@@ -30,11 +31,16 @@ def find_sources(names: Sequence[str], out: Path, per_folder: bool) -> dict[str 
     search = Search(LOCAL)
     sources: dict[str | None, list[str]] = {}
     for name in names:
-        files = _inputs_under(search, name, out, may_mix_splits=per_folder)
         root = search.root(absolute(name))
+        files = _inputs_under(search, name, out, root if per_folder else None)
         for file in files:
             sources.setdefault(_sub_folder(root, file) if per_folder else None, []).append(file)
-    refuse_repeats([file for files in sources.values() for file in files])
+    for file in refuse_repeats([file for files in sources.values() for file in files]):
+        if _CONTAINER.fullmatch(os.path.basename(file)):
+            raise TextFileError(
+                f"{file} is a container of another loader (MDS, litData or Modalities). Convert "
+                'it as docs/tokenize.md shows under "Other containers".'
+            )
     return sources
 
 
@@ -50,7 +56,7 @@ def _sub_folder(root: str, file: str) -> str:
     return name
 
 
-def _inputs_under(search: Search, name: str, out: Path, may_mix_splits: bool) -> list[str]:
+def _inputs_under(search: Search, name: str, out: Path, sources_folder: str | None) -> list[str]:
     pattern = absolute(name)
     found = search.files(pattern)
     if found.get(pattern) is Kind.FILE:
@@ -64,8 +70,7 @@ def _inputs_under(search: Search, name: str, out: Path, may_mix_splits: bool) ->
         if not _LITTER.fullmatch(os.path.basename(path))
         and not os.path.realpath(path).startswith(own_folder)
     }
-    if not may_mix_splits:
-        _refuse_splits(files)
+    _refuse_splits(files, sources_folder)
     files = _without_leftovers(files)
     companions = {path for path in files if _COMPANION.fullmatch(os.path.basename(path))}
     if companions and any(map(format_by_name, files - companions)):
@@ -85,9 +90,10 @@ def _saved_datasets(files: Collection[str]) -> set[str]:
     return {folder for folder in states if f"{folder}/dataset_info.json" in files}
 
 
-def _refuse_splits(files: Collection[str]) -> None:
+def _refuse_splits(files: Collection[str], sources_folder: str | None) -> None:
+    """Those in `sources_folder` stay apart, because each becomes a source."""
     datasets = _saved_datasets(files)
-    for parent in sorted({*map(os.path.dirname, datasets)}):
+    for parent in sorted({*map(os.path.dirname, datasets)} - {sources_folder}):
         splits = sorted(folder for folder in datasets if os.path.dirname(folder) == parent)
         if len(splits) > 1 and f"{parent}/dataset_dict.json" in files:
             raise CommandError(

@@ -19,6 +19,7 @@ _WORD_END = re.compile(rb"(?<=\S)\s")
 _WINDOW_CHARACTERS = 2**16
 _OVERLAP_CHARACTERS = 2**12
 _LONGEST_TOKEN = 2**8
+_FEW_TOKENS = 8
 
 
 def cut_at_words(tokenizer: Tokenizer, text: bytes, context_tokens: int) -> list[tuple[bytes, int]]:
@@ -73,12 +74,13 @@ def _find_overlap(
     until they agree. Returns the shift, the ids from there, and how many of the last ones are left
     to the next window.
     """
-    # A Unigram model breaks ties by the rounding of a sum over the whole word.
-    if tokenizer.is_unigram and not text[end - _OVERLAP_CHARACTERS : end].isspace():
-        return None
     for shift in (last_shift, *range(_LONGEST_TOKEN)):
         [shared] = tokenizer.encode([text[end - _OVERLAP_CHARACTERS - shift : end]])
         num_equal = (len(shared) + 1) // 2
+        num_held = (num_equal + 1) // 2
+        # How a Unigram model divides a run of one pattern depends on where the run ends, too.
+        if tokenizer.is_unigram and len(set(shared[::-1][:num_held])) <= _FEW_TOKENS < num_held:
+            return None
         if np.array_equal(shared[::-1][:num_equal], ids[::-1][:num_equal]):
-            return shift, shared, (num_equal + 1) // 2
+            return shift, shared, num_held
     return None

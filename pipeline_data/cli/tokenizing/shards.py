@@ -21,6 +21,8 @@ from ..manifest import Manifest
 from .converter import Converter, Part, Tokenized
 from .workers import tokenize_parts
 
+_HASH_BYTES = 2**19
+
 
 class ShardWriter:
     def __init__(
@@ -117,12 +119,20 @@ class _ShardInput:
         self.digest = hashlib.sha256()
 
     def __iter__(self) -> Iterator[Part]:
+        # Hashing gives up the GIL and must wait to get it back, so many parts are hashed at once.
+        unhashed: list[bytes] = []
+        hash_at = self._bytes_left - _HASH_BYTES
         for part in self._parts:
-            self.digest.update(part.data + b"\xff" * part.ends_document)  # UTF-8 never has it
-            self._bytes_left -= len(part.data)
+            data, ends_document, _ = part
+            unhashed += data, b"\xff" * ends_document  # a byte that UTF-8 never has
+            self._bytes_left -= len(data)
             yield part
-            if part.ends_document and self._bytes_left <= 0:
-                return
+            if ends_document and self._bytes_left <= 0:
+                break
+            if self._bytes_left <= hash_at:
+                self.digest.update(b"".join(unhashed))
+                unhashed, hash_at = [], self._bytes_left - _HASH_BYTES
+        self.digest.update(b"".join(unhashed))
 
 
 class _Survey:

@@ -37,3 +37,5 @@ class SkippedRecords:
         if self.count:
             atomic.sync(self._file)
             atomic.publish(self._path, replace=True)
+        else:
+            self._path.unlink(missing_ok=True)

@@ -41,6 +41,8 @@ class TextConverter(Converter):
             self._tokenizer = self.vocabulary.tokenizer
             eot, self._opening = _prepare(self._tokenizer, arguments)
             self.eot_token_id = self._tokenizer.ids[eot]
+            if self._tokenizer.is_compiled:  # it is so quick that handing over small batches shows
+                self.batch_bytes *= 4
         else:
             _refuse_special_tokens(arguments)
             eot, self.eot_token_id, self._opening = BYTES_EOT, BYTES_EOT_ID, []
@@ -57,9 +59,11 @@ class TextConverter(Converter):
         if isinstance(text := record.get(self._key), str):
             return Part(utf8(text)) if text else None
         self.check_keys(record)
+        other = (
+            "--records chat or --records ids" if isinstance(text, list) else "another --text-key"
+        )
         raise RecordError(
-            f"{self._key!r} is {shown(text):.60}, not a string. Mend or remove it, or give another "
-            "--text-key."
+            f"{self._key!r} is {shown(text):.60}, not a string. Mend or remove it, or give {other}."
         )
 
     def split(self, parts: Iterable[Part]) -> Iterator[Part]:

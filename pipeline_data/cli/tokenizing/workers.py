@@ -6,7 +6,9 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ..vocabulary import LearnedVocabulary
-from .converter import BATCH_BYTES, BATCH_PARTS, Converter, Part, Tokenized
+from .converter import Converter, Part, Tokenized
+
+_BATCH_PARTS = 2**11
 
 
 def tokenize_parts(
@@ -17,7 +19,7 @@ def tokenize_parts(
         if isinstance(converter.vocabulary, LearnedVocabulary):
             stack.enter_context(converter.vocabulary.tokenizer.one_thread_a_call())
         workers = stack.enter_context(ThreadPoolExecutor(num_workers))
-        for batch in _batches(converter.split(parts)):
+        for batch in _batches(converter.split(parts), converter.batch_bytes):
             pending.append(workers.submit(converter.tokenize, batch))
             if len(pending) > 3 * num_workers:
                 yield pending.popleft().result()
@@ -25,13 +27,13 @@ def tokenize_parts(
             yield pending.popleft().result()
 
 
-def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
+def _batches(parts: Iterable[Part], batch_bytes: int) -> Iterator[list[Part]]:
     batch: list[Part] = []
     size = 0
     for part in parts:
         batch.append(part)
         size += len(part.data)
-        if size >= BATCH_BYTES or len(batch) >= BATCH_PARTS:
+        if size >= batch_bytes or len(batch) >= _BATCH_PARTS:
             yield batch
             batch, size = [], 0
     if batch:

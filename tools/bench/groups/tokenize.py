@@ -5,6 +5,7 @@ import importlib.util
 import io
 import itertools
 import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -27,7 +28,7 @@ from ..setting import Setting
 from ..timing import in_turns, peak_megabytes
 
 _DOCUMENT_CHARACTERS = 4000
-_LIBRARY = "encode_batch_fast"
+_VERSION_1 = "tokenizers==1.0.1"
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -40,15 +41,17 @@ def cases(setting: Setting) -> Iterator[Case]:
         in_a_process(partial(_train, tokenizer, num_documents))
         small, large = (_write_input(folder, n) for n in (num_documents // 10, num_documents))
 
-        sides = {"tokenize": _command_seconds, _LIBRARY: _library_seconds}
-        turns = in_turns(
-            sides, setting.size(3, 1), lambda side, _: in_a_process(partial(side, tokenizer, large))
-        )
-        counts = {tokens for side in turns.values() for _, tokens in side}
-        require(len(counts) == 1, "tokenize and the library give different numbers of tokens")
-        rates = {name: [n / seconds / 1e6 for seconds, n in turns[name]] for name in turns}
-        case = Case(f"Tokenizing {_size_of(large)} of JSON Lines", RATE, rates)
-        yield case.compare("tokenize", _LIBRARY, "percent", at_least=0.85)
+        yield _speed(setting, tokenizer, large)
+        if setting.peers:
+            # In a folder of its own, because it cannot train a tokenizer as the pinned one does.
+            version_1 = folder / "version_1"
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+            subprocess.run([*pip, "--target", version_1, _VERSION_1], check=True, stdout=sys.stderr)
+            # It encodes the first input in about the time that Python needs to start.
+            for path in (large, _write_input(folder, 20 * num_documents)):
+                yield _speed(setting, tokenizer, path, version_1)
+        else:
+            setting.skipped.append("The cases of tokenize with tokenizers 1.0 need --peers.")
 
         peaks = {
             f"{_size_of(path)} of input": [in_a_process(partial(_peak_size, tokenizer, path))]
@@ -57,6 +60,21 @@ def cases(setting: Setting) -> Iterator[Case]:
     once, ten_times = peaks
     case = Case("tokenize, peak resident size", "MB", peaks)
     yield case.compare(ten_times, once, "percent", at_most=1.25)
+
+
+def _speed(setting: Setting, tokenizer: Path, path: Path, version_1: Path | None = None) -> Case:
+    """`version_1` is the folder of a `tokenizers` that takes the place of the pinned one."""
+    library, target = ("encode_batch and ids", 0.95) if version_1 else ("encode_batch_fast", 0.85)
+    turns = in_turns(
+        {"tokenize": _command_seconds, library: _library_seconds},
+        setting.size(3, 1),
+        lambda side, _: in_a_process(partial(side, tokenizer, path, version_1)),
+    )
+    counts = {tokens for side in turns.values() for _, tokens in side}
+    require(len(counts) == 1, "tokenize and the library give different numbers of tokens")
+    rates = {name: [n / seconds / 1e6 for seconds, n in turns[name]] for name in turns}
+    title = f"Tokenizing {_size_of(path)} of JSON Lines" + ", tokenizers 1.0" * bool(version_1)
+    return Case(title, RATE, rates).compare("tokenize", library, "percent", at_least=target)
 
 
 def _documents(count: int) -> Iterator[str]:
@@ -86,23 +104,30 @@ def _write_input(folder: Path, num_documents: int) -> Path:
 
 
 def _size_of(path: Path) -> str:
-    return f"{path.stat().st_size / 1e6:.2g} MB"
+    two_digits = f"{path.stat().st_size / 1e6:.2g}"
+    return f"{float(two_digits):g} MB"
 
 
-def _library_seconds(tokenizer_path: Path, path: Path) -> tuple[float, int]:
+def _library_seconds(tokenizer_path: Path, path: Path, version_1: Path | None) -> tuple[float, int]:
     """Only the calls on texts that are in memory count. Also returns the number of tokens."""
-    import tokenizers
-
-    encode = tokenizers.Tokenizer.from_file(str(tokenizer_path)).encode_batch_fast
-    texts = [json.loads(line)["text"] for line in path.read_text().splitlines()]
+    if version_1:
+        sys.path.insert(0, str(version_1))
+    tokenizer = importlib.import_module("tokenizers").Tokenizer.from_file(str(tokenizer_path))
+    encode = tokenizer.compile().encode_batch if version_1 else tokenizer.encode_batch_fast
+    with path.open() as file:
+        texts = [json.loads(line)["text"] for line in file]
     start = time.perf_counter()
-    batches = (encode(texts[at : at + 1000], False, False) for at in range(0, len(texts), 1000))
-    num_tokens = sum(sum(map(len, batch)) for batch in batches)
+    batches = (
+        encode(texts[at : at + 1000], add_special_tokens=False) for at in range(0, len(texts), 1000)
+    )
+    num_tokens = sum(len(each.ids if version_1 else each) for batch in batches for each in batch)
     return time.perf_counter() - start, num_tokens
 
 
-def _command_seconds(tokenizer: Path, path: Path) -> tuple[float, int]:
+def _command_seconds(tokenizer: Path, path: Path, version_1: Path | None) -> tuple[float, int]:
     """The whole command counts, from the start of Python to the last fsync."""
+    if version_1:
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(version_1), *sys.path])
     with _arguments(tokenizer, path) as (arguments, out):
         command = [sys.executable, "-m", "pipeline_data", *arguments]
         start = time.perf_counter()

@@ -1,0 +1,133 @@
+import os
+from pathlib import Path
+
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from pipeline_data import TokenFile
+from pipeline_data.cli.manifest import Manifest
+
+from .support import contents, documents_in, masks_in, recipe_in, write_bpe, write_records
+
+TOKENIZE = ["tokenize", "in", "--out", "out"]
+IDS = [[5, 6, 70_000], [8, 9, 3]]
+MASKS = [[0, 1, 1], [0, 1, 0]]
+LABELS = [[-100, 6, 70_000], [-100, 9, -100]]
+
+
+def rows(**columns):
+    return pyarrow.table(columns).to_pylist()
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"labels": LABELS},
+        {"assistant_masks": MASKS},
+        {"completion_mask": [list(map(bool, mask)) for mask in MASKS]},
+        {"assistant_masks": [[1, 1, 1], [0, 1, 0]], "completion_mask": [[0, 1, 1], [1, 1, 1]]},
+    ],
+)
+def test_ids_and_masks_are_written_as_they_are(cli, masks):
+    write_records("in", rows(input_ids=IDS, **masks))
+    assert "The loss is on 3 tokens" in cli.ok(*TOKENIZE)
+    assert (documents_in("out"), masks_in("out")) == (IDS, MASKS)
+    recipe = recipe_in("out")
+    assert recipe["sources"] == [{"name": "ids", "packing": "whole", "paths": ["shard-000000.bin"]}]
+    assert recipe["seq_len"] == 4 and not {"eot_token_id", "vocab_size"} & recipe.keys()
+
+
+@pytest.mark.parametrize("write", [pyarrow.parquet.write_table, pyarrow.feather.write_feather])
+@pytest.mark.parametrize(
+    "kind", [pyarrow.list_, pyarrow.large_list, lambda item: pyarrow.list_(item, 3)]
+)
+def test_tables_may_hold_any_kind_of_list(cli, write, kind):
+    columns = [pyarrow.array(values, kind(pyarrow.int32())) for values in (IDS, LABELS)]
+    write(pyarrow.table(columns, ["input_ids", "labels"]), "in")
+    cli.ok(*TOKENIZE)
+    assert (documents_in("out"), masks_in("out")) == (IDS, MASKS)
+
+
+def test_padding_and_records_without_a_target_are_left_out(cli):
+    padded = {"input_ids": [0, 1, 2, 0], "labels": [0, -100, 2, 0], "attention_mask": [0, 1, 1, 0]}
+    aimless = rows(input_ids=[[1, 2]] * 2, labels=[[-100, -100], [1, -100]])
+    write_records("in", aimless)
+    assert "has no target" in cli.error(*TOKENIZE)
+    write_records("in", [*aimless, padded])
+    assert "Left out 2 records without a target" in cli.ok(*TOKENIZE)
+    assert (documents_in("out"), masks_in("out")) == ([[1, 2]], [[0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("documents", "eot"),
+    [([[1, 2], [3, 2]], 2), ([[1, 2], [2, 3, 2]], None), ([[1, 2], [3, 4]], None)],
+)
+@pytest.mark.parametrize("shard_bytes", [1, 1000])
+def test_the_recipe_names_a_delimiter_only_if_it_marks_just_the_ends(
+    cli, documents, eot, shard_bytes
+):
+    write_records("in", rows(tokens=documents))
+    cli.ok(*TOKENIZE, "--records", "ids", "--text-key", "tokens", "--shard-bytes", shard_bytes)
+    assert documents_in("out") == documents and not list(Path("out").glob("*.loss"))
+    recipe = recipe_in("out")
+    assert recipe.get("eot_token_id") == Manifest.read(Path("out")).eot_token_id == eot
+    assert recipe["sources"][0].get("boundaries") == (None if eot else "index")
+
+
+def test_the_recipe_says_what_becomes_of_a_document_longer_than_a_row(cli):
+    write_records("in", rows(input_ids=[[1] * 40_000], labels=[[1] * 40_000]))
+    cli.ok(*TOKENIZE)
+    recipe = recipe_in("out")
+    assert (recipe["seq_len"], recipe["sources"][0]["overlong"]) == (32768, "split")
+
+
+def test_a_tokenizer_gives_the_dtype_and_the_largest_id(cli):
+    write_bpe("t.json")
+    write_records("in", rows(input_ids=IDS))
+    assert "line 1: it has the id 70,000" in cli.error(*TOKENIZE, "--tokenizer", "t.json")
+    write_records("in", rows(input_ids=IDS[1:]))
+    cli.ok(*TOKENIZE, "--tokenizer", "t.json")
+    assert TokenFile("out/shard-000000").dtype == "uint8"
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"labels": [2, 3, -100]}, "label 0 is 2, but the id there is 1"),
+        ({"labels": [1, 2]}, "'labels' has 2 values for 3 ids"),
+        ({"assistant_masks": [0, 1, 2]}, "only 0 and 1"),
+        ({}, "no loss mask, unlike the first"),
+        ({"input_ids": [1, -1]}, "the id -1"),
+        *(
+            ({"input_ids": ids}, "not a list of integers")
+            for ids in ([1.5], [[1]], "1", [2**70], None)
+        ),
+    ],
+)
+def test_a_bad_record_is_named_with_its_cause(cli, record, cause):
+    write_records("in", [*rows(input_ids=IDS, labels=LABELS), {"input_ids": [1, 2, 3]} | record])
+    error = cli.error(*TOKENIZE)
+    assert "line 3" in error and cause in error
+
+
+def test_text_comes_first_and_options_must_fit_the_records(cli):
+    write_records("in", rows(text=["a"], input_ids=[[1]]))
+    assert "give --records ids" in cli.run(*TOKENIZE).err
+    assert documents_in("out") == [[97, 256]]
+    assert "--add-bos is for text" in cli.error(*TOKENIZE, "--records", "ids", "--add-bos")
+
+
+def test_a_mask_appears_before_its_tokens_and_a_rerun_restores_it(cli, monkeypatch):
+    write_records("in", rows(input_ids=IDS, labels=LABELS))
+    published, replace = [], os.replace
+    monkeypatch.setattr(os, "replace", lambda a, b: published.append(b.name) or replace(a, b))
+    cli.ok(*TOKENIZE, "--shard-bytes", 1)
+    assert published[1:4] == [f"shard-000000.{ending}" for ending in ("idx", "bin.loss", "bin")]
+    whole = contents("out")
+    Path("out/shard-000001.bin.loss").unlink()
+    assert "(1 kept" in cli.ok(*TOKENIZE, "--shard-bytes", 1)
+    assert contents("out") == whole
+    write_records("in", rows(input_ids=IDS, labels=IDS))
+    assert "differs in shard-000000" in cli.error(*TOKENIZE, "--shard-bytes", 1)
