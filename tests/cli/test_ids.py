@@ -26,6 +26,7 @@ def rows(**columns):
     [
         {"labels": LABELS},
         {"assistant_masks": MASKS},
+        {"assistant_masks": [list(map(float, mask)) for mask in MASKS]},
         {"completion_mask": [list(map(bool, mask)) for mask in MASKS]},
         {"assistant_masks": [[1, 1, 1], [0, 1, 0]], "completion_mask": [[0, 1, 1], [1, 1, 1]]},
     ],

@@ -99,16 +99,16 @@ def _flags(record: Record, key: str, length: int) -> NDArray[np.bool_]:
 def _integers(record: Record, key: str, length: int | None = None) -> NDArray[np.int64]:
     values = record[key]
     try:
-        # Unlike NumPy, `array` refuses fractions, strings and nested lists.
-        integers = array.array("q", values) if isinstance(values, list) else None
+        # Unlike NumPy, `array` refuses strings and nested lists. Floats, because masks often are.
+        numbers = np.frombuffer(array.array("d", values)) if isinstance(values, list) else None
     except (TypeError, OverflowError):
-        integers = None
-    if integers is None:
+        numbers = None
+    if numbers is None or not ((np.abs(numbers) < 2**53) & (numbers == np.floor(numbers))).all():
         raise RecordError(
             f"{key!r} is {shown(values):.60}, not a list of integers. Mend or remove it."
         )
-    if length is not None and len(integers) != length:
+    if length is not None and len(numbers) != length:
         raise RecordError(
-            f"{key!r} has {len(integers):,} values for {length:,} ids. Mend or remove it."
+            f"{key!r} has {len(numbers):,} values for {length:,} ids. Mend or remove it."
         )
-    return np.frombuffer(integers, np.int64)
+    return numbers.astype(np.int64)
