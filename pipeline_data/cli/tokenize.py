@@ -44,7 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
         SkippedRecords(out, arguments.skip_bad_records) as skipped,
     ):
         manifest = _resumed(out, _new_manifest(arguments, converter))
-        shards = ShardWriter(out, manifest, converter, arguments.workers or _cores())
+        num_workers = arguments.workers or max(1, _cores() - converter.cores_for_reading)
+        shards = ShardWriter(out, manifest, converter, num_workers)
         for name, paths in sources.items():
             if not shards.write(name, reader.parts(paths, converter, skipped, advance)):
                 raise _nothing_to_write(name, converter, skipped)

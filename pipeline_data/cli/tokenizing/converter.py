@@ -45,6 +45,7 @@ class Converter(abc.ABC):
     eot_token_id: int | None = None  # what it adds after each document
     num_without_target = 0
     batch_bytes = 2**17  # of parts, for one call of `tokenize`
+    cores_for_reading = 0  # by default, the workers get the others
 
     @abc.abstractmethod
     def check_keys(self, keys: Collection[str]) -> None:

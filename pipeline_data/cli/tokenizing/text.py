@@ -41,8 +41,9 @@ class TextConverter(Converter):
             self._tokenizer = self.vocabulary.tokenizer
             eot, self._opening = _prepare(self._tokenizer, arguments)
             self.eot_token_id = self._tokenizer.ids[eot]
-            if self._tokenizer.is_compiled:  # it is so quick that handing over small batches shows
-                self.batch_bytes *= 4
+            if self._tokenizer.is_compiled:
+                # It encodes as fast as the input is parsed, so the threads' waits for the GIL show.
+                self.batch_bytes, self.cores_for_reading = 2**19, 1
         else:
             _refuse_special_tokens(arguments)
             eot, self.eot_token_id, self._opening = BYTES_EOT, BYTES_EOT_ID, []
