@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from .tokens.stream import Locations as Locations
     from .tokens.stream import Pieces as Pieces
     from .tokens.stream import TokenStream as TokenStream
+    from .tokens.writer import TokenWriter as TokenWriter
 
 __version__ = "0.1.0"
 
@@ -79,6 +80,7 @@ _MODULE_OF = {
     "Locations": "tokens.stream",
     "Pieces": "tokens.stream",
     "TokenStream": "tokens.stream",
+    "TokenWriter": "tokens.writer",
 }
 
 __all__ = list(_MODULE_OF)
