@@ -27,7 +27,7 @@ except ImportError as error:
 
 Client = S3Store | GCSStore | AzureStore | HTTPStore
 
-_KEY_CHECK_SECONDS = 10  # botocore renews keys 15 minutes before they expire, when it is asked
+_KEY_CHECK_SECONDS = 10  # botocore renews keys some minutes before they expire, if it is asked
 _RENEWAL_SECONDS = 1  # refused requests look for new credentials at most this often
 _REQUEST_SECONDS = 300  # ends a body that trickles too steadily to count as stalled
 
