@@ -18,7 +18,8 @@ pytestmark = pytest.mark.slow
 
 def opened(place, **options):
     """A function that requests a range of a new object, and the tally of its requests."""
-    url, store, tally = place.put("a"), remote_store(place.url, options), Counter()
+    url, tally = place.put("a"), Counter()
+    store = remote_store(url, {"endpoint": place.proxy.url(), **options})
     with store.open(url) as file:
         place.proxy.take_records()
         return lambda at, size=100: store.request(url, file.version, at, size, tally), tally
@@ -137,7 +138,8 @@ def test_a_cancelled_request_is_not_made_and_an_urgent_one_goes_first(folder):
     futures = [request(at, 1) for at in range(3)]
     assert futures[1].cancel()
     wait_until(futures[0].running)
-    remote_store(folder.url, {"max_requests": 1, **NO_HEDGES}).open(f"{folder.url}/a").__enter__()
+    options = {"endpoint": folder.proxy.url(), "max_requests": 1, **NO_HEDGES}
+    read(remote_store(folder.url, options), f"{folder.url}/a", 0)
     futures[2].result(30)
     ranges = [record.range for record in folder.proxy.take_records()]
     assert (ranges, tally["requests"]) == (["bytes=0-0", "bytes=0-4095", "bytes=2-2"], 2)
