@@ -8,7 +8,6 @@ remote_failures.py  what a failure means, and how to word it
 
 import contextlib
 import re
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 HEAD_BYTES = 4096
 
 _LARGEST_READ_BYTES = 8 << 20  # `OpenFile.read` divides more among several requests
-_LISTING_SECONDS = 30  # for so long, a name that was listed is taken to exist
 
 Value = TypeVar("Value")
 
@@ -77,7 +75,6 @@ class RemoteStore:
         self._is_web = root.startswith("http")
         self._clients = clients_of(root, options)
         self._pool = RequestPool(options)
-        self._listings: dict[str, tuple[float, dict[str, Kind]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         given = {name: value for name, value in self.options._asdict().items() if value is not None}
@@ -95,11 +92,7 @@ class RemoteStore:
             raise _cannot_list(path)
         if path.rstrip("/") == self.root:
             return Kind.FOLDER
-        folder, _, name = path.rpartition("/")
-        listed_at, listing = self._listings.get(folder, (0, {}))
-        if name in listing and time.monotonic() < listed_at + _LISTING_SECONDS:
-            return listing[name]
-        size_bytes = self._call(path, _size) if name else None
+        size_bytes = None if path.endswith("/") else self._call(path, _size)
         if size_bytes:
             return Kind.FILE
         # An empty object may be the marker that some tools leave for a folder.
@@ -112,9 +105,7 @@ class RemoteStore:
             raise _cannot_list(folder)
         folder = folder.rstrip("/")
         # A listing may have any number of pages, so it is never too slow.
-        listing = self._call(folder, partial(_list, folder), is_hedged=False)
-        self._listings[folder] = time.monotonic(), listing
-        return dict(listing)
+        return self._call(folder, partial(_list, folder), is_hedged=False)
 
     @contextlib.contextmanager
     def open(self, path: str, tally: Counter[str] | None = None) -> Iterator[OpenFile]:
@@ -178,7 +169,7 @@ class RemoteStore:
         client, key = self._clients.find(path)
         try:
             return ask(client, key)
-        except (Failure, TokenFileError):
+        except TokenFileError:
             raise
         except Exception as error:
             failure = failure_of(error)
@@ -233,14 +224,12 @@ def _head(client: Client, key: str) -> tuple[_Head, int]:
 def _size(client: Client, key: str) -> tuple[int | None, int]:
     """By GET, because an answer to HEAD does not say why it fails, and a URL is signed for GET."""
     try:
-        answer = client.get(key, options={"range": (0, 1)})
+        head, num_bytes = _head(client, key)
     except Exception as error:
         if failure_of(error).cause in (Cause.MISSING, Cause.FORBIDDEN):
             return None, 0
-        if not _is_empty(client, key, error):
-            raise
-        return 0, 0
-    return answer.meta["size"], len(answer.bytes())
+        raise
+    return head.size_bytes, num_bytes
 
 
 def _has_objects(client: Client, key: str) -> tuple[bool, int]:

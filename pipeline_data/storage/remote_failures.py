@@ -91,6 +91,8 @@ _WHERE_SIGNATURES_GO = (
 
 def failure_of(error: Exception) -> Failure:
     """obstore has few classes of errors, so the cause is found in the text."""
+    if isinstance(error, Failure):
+        return error
     text = str(error)
     if re.search("performing token request|getting token response", text):
         return Failure(Cause.NO_KEYS, "no token was given out")

@@ -52,7 +52,6 @@ def test_a_listing_of_several_pages(bucket, monkeypatch):
         list(pool.map(lambda name: bucket.put(f"web/{name}", b"x"), names))
     store = remote_store(bucket.url, NO_HEDGES)
     assert store.list(f"{bucket.url}/web") == dict.fromkeys(names, Kind.FILE)
-    assert store.kind(f"{bucket.url}/web/{names[-1]}") is Kind.FILE
     assert len(bucket.proxy.take_records()) == 3
 
 
