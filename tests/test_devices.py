@@ -1,11 +1,19 @@
 """Tensors on a device. The tests that need a GPU skip without one."""
 
+import itertools
+import os
+import threading
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 
-from pipeline_data import PipelineLoader, ReadOnceDataset, TransposedLoader
+from pipeline_data import PipelineLoader, ReadOnceDataset, Topology, TransposedLoader
+from pipeline_data._devices import SideStream
 from tests.corpora import counting_source, stream_of, write_raw
 from tests.parallel.expected import assert_is_share
+from tests.parallel.ranks import Ranks
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 BUSY_CYCLES = 2 * 10**9  # about a second
@@ -70,3 +78,70 @@ def test_the_transposed_loader_takes_and_gives_tensors_on_a_gpu():
     assert len(steps) == 10
     for micro in (micro for step in steps for micro in step):
         assert micro["x"].is_cuda and micro["x"].tolist() == [[micro["n"]] * 3] * micro["n"]
+
+
+@needs_gpu
+def test_batches_are_assembled_in_pinned_memory():
+    block = SideStream(torch.device("cuda", 0)).host_memory(4096)
+    assert torch.from_numpy(block[64:]).is_pinned()
+
+
+@needs_gpu
+def test_a_graph_is_captured_in_a_pause_while_the_loader_has_room_to_prefetch(stream):
+    loader, graph = (
+        PipelineLoader(stream, micro_batch_size=2, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
+    batch = next(iter(loader))
+    with loader.paused(), torch.cuda.graph(graph):
+        doubled = 2 * batch.input_ids
+    graph.replay()
+    assert torch.equal(doubled, 2 * batch.input_ids)
+
+
+def test_a_bare_accelerator_gets_the_trainers_index_in_the_background_too(stream):
+    threads = []
+    with mock.patch.multiple(
+        torch.accelerator,
+        is_available=lambda: True,
+        current_accelerator=lambda: torch.device("xpu"),
+        current_device_index=lambda: 3,
+        set_device_index=lambda index: threads.append((threading.current_thread().name, index)),
+    ):
+        loader = TransposedLoader([{"n": 1}], None, micro_batch_num=1, device="xpu")
+        assert (loader.device, list(loader)) == (torch.device("xpu", 3), [[{"n": 1}]])
+        assert PipelineLoader(stream, micro_batch_size=2, device="xpu:1").device.index == 1
+        assert PipelineLoader(stream, micro_batch_size=2, device="meta").device.index is None
+    assert threads == [("pipeline_data prefetch", 3)]
+
+
+@pytest.mark.parametrize(("current", "prefetch", "chosen"), [(0, 2, []), (5, 2, [5]), (5, 0, [])])
+def test_a_loader_for_the_cpu_chooses_no_gpu_that_the_trainer_has_not(current, prefetch, chosen):
+    calls = []
+    with mock.patch.multiple(
+        torch.cuda,
+        is_initialized=lambda: True,
+        current_device=lambda: current,
+        set_device=calls.append,
+    ):
+        list(TransposedLoader([{}], None, micro_batch_num=1, prefetch=prefetch))
+    assert calls == chosen
+
+
+def new_threads_while_loading(stream):
+    torch.set_num_threads(4)
+    pixels = torch.from_numpy(np.ones((1024, 1024), np.float32)).T
+    before = len(os.listdir("/proc/self/task"))
+    loaders = [
+        TransposedLoader(itertools.repeat({"pixels": pixels}), None, micro_batch_num=1),
+        PipelineLoader(stream, Topology(cp_size=2), micro_batch_size=2, read_threads=1),
+    ]
+    for loader in loaders:
+        next(iter(loader))
+    return len(os.listdir("/proc/self/task")) - before
+
+
+@pytest.mark.slow
+def test_the_background_threads_start_no_openmp_team(stream):
+    with Ranks(1, join=False) as alone:
+        assert alone.run(new_threads_while_loading, stream) == [2]

@@ -26,39 +26,42 @@ def connecting(store: dist.Store, rank: int, size: int, patience: Patience) -> I
     """Gives the group. Hear from every peer within the block, after which its keys are deleted."""
     keys = _OwnKeys(store, patience)
     try:
-        yield _connect(keys, rank, size)
+        device, choices = _listen(keys, rank, size)
+        try:
+            yield _torch_internals.gloo_group(keys, rank, size, device, _GLOO_SECONDS)
+        except (RuntimeError, ExchangeError) as error:
+            raise _unconnected(rank, choices, f"The failure was: {error}") from None
     except _Missing:
         raise ExchangeError(
             f"PP rank {rank} could not connect: another PP rank has died or stopped just as the "
             "loop started. Look for the first error in the logs."
         ) from None
+    log.info("PP rank %d exchanges data at %s.", rank, choices[rank])
     keys.delete()
 
 
-def _connect(keys: "_OwnKeys", rank: int, size: int) -> Any:
+def _listen(keys: "_OwnKeys", rank: int, size: int) -> tuple[Any, Sequence[str]]:
+    """This rank's gloo device, and where each rank listens, in words."""
     own = interfaces.this_host(_torch_internals.job_store_host())
-    choice = interfaces.choose(
-        own, [interfaces.Host(*h) for h in keys.gather("host", rank, size, own)]
-    )
+    hosts = [interfaces.Host(*host) for host in keys.gather("host", rank, size, own)]
+    choice = interfaces.choose(own, hosts)
     device, fault = None, ""
     try:
         device = _torch_internals.gloo_device(choice.interface, choice.address)
     except RuntimeError as error:
         fault = f"PP rank {rank} cannot listen there: {error}"
     choices, faults = zip(*keys.gather("choice", rank, size, [str(choice), fault]), strict=True)
-    if not any(faults):
-        try:
-            group = _torch_internals.gloo_group(keys, rank, size, device, _GLOO_SECONDS)
-        except RuntimeError as error:
-            faults = (f"gloo says: {error}",)
-        else:
-            log.info("PP rank %d exchanges data at %s.", rank, choice)
-            return group
+    if any(faults):
+        raise _unconnected(rank, choices, " ".join(filter(None, faults)))
+    return device, choices
+
+
+def _unconnected(rank: int, choices: Sequence[str], cause: str) -> ExchangeError:
     tried = "; ".join(f"PP rank {peer} at {address}" for peer, address in enumerate(choices))
-    raise ExchangeError(
+    return ExchangeError(
         f"PP rank {rank} could not connect to the other PP ranks. The addresses were: {tried}. "
-        "Set GLOO_SOCKET_IFNAME on every node to an interface that joins the nodes, or pass "
-        f'ownership="replicated", which needs no connection. {" ".join(filter(None, faults))}'
+        "If no rank has died, set GLOO_SOCKET_IFNAME on every node to an interface that joins the "
+        f'nodes, or pass ownership="replicated", which needs no connection. {cause}'
     )
 
 

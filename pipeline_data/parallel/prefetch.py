@@ -4,6 +4,7 @@ The consumer's side uses only `SimpleQueue`, which is written in C. The locks th
 builds in Python can be left held for ever if Ctrl-C arrives at the wrong moment.
 """
 
+import _thread
 import contextlib
 import itertools
 import os
@@ -16,6 +17,10 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 _WATCHED_SECONDS = 1
+
+# Freeing a `Thread` runs a callback of `threading`, in which Python would swallow a Ctrl-C. So the
+# next background thread frees those that have ended, since signals are never handled there.
+_ended_threads: list[threading.Thread] = []
 
 
 class Prefetcher(Generic[T]):
@@ -42,7 +47,11 @@ class Prefetcher(Generic[T]):
 
     def start(self) -> None:
         if self._thread:
-            self._thread.start()
+            # `Thread.start` waits on one of `threading`'s locks, so a passing thread calls it.
+            outcome: queue.SimpleQueue[RuntimeError | None] = queue.SimpleQueue()
+            _thread.start_new_thread(_start, (self._thread, outcome))
+            if error := outcome.get():
+                raise error
 
     @property
     def is_ready(self) -> bool:
@@ -50,7 +59,7 @@ class Prefetcher(Generic[T]):
 
     def wait(self, timeout: float) -> bool:
         """Whether `get` may be called, after waiting up to `timeout` seconds for the thread."""
-        if self._thread:
+        if self._depth:
             try:
                 self._next = self._results.get(timeout=timeout)
             except queue.Empty:
@@ -59,7 +68,7 @@ class Prefetcher(Generic[T]):
 
     def get(self) -> T | None:
         """The next item, or None after the last. An error of `items` is raised in its turn."""
-        if self._thread is None:
+        if not self._depth:
             return next(self._items, None)
         result, self._next = self._next, None
         self._taken.put(None)
@@ -75,14 +84,18 @@ class Prefetcher(Generic[T]):
         self._taken.put(None)
         self._results.put(None)  # a signal handler may be stopping a consumer that waits
         self._interrupt()
-        if self._thread is None:
+        if not self._depth:
             if not self._items.gi_running:  # type: ignore[attr-defined]
                 self._items.close()
             return True
         # A finalizer may call this from any thread, even this one.
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(patience)
-        return not self._thread.is_alive()
+        thread = self._thread
+        if thread and thread.is_alive() and thread is not threading.current_thread():
+            thread.join(patience)
+        if thread and not thread.is_alive():
+            _ended_threads.append(thread)
+            self._thread = None
+        return self._thread is None
 
     def finish(self, timeout: float) -> None:
         """Stop when the loader is collected, or at exit.
@@ -108,6 +121,7 @@ class Prefetcher(Generic[T]):
     def _run(self) -> None:
         try:
             self._clock = time.pthread_getcpuclockid(threading.get_ident())
+            _ended_threads.clear()
             # The first item is begun even after `stop`, so that it can tell the peers of the stop.
             for count in itertools.count(1):
                 self._results.put(next(self._items))
@@ -122,3 +136,12 @@ class Prefetcher(Generic[T]):
         finally:
             self._interrupt()  # so that no peer waits for a step that will not come
             self._items.close()
+
+
+def _start(thread: threading.Thread, outcome: queue.SimpleQueue[RuntimeError | None]) -> None:
+    try:
+        thread.start()
+    except RuntimeError as error:  # the system has no thread to spare
+        outcome.put(error)
+    else:
+        outcome.put(None)

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import threading
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +17,8 @@ from tests.parallel.expected import steps_of
 from tests.parallel.ranks import Ranks, logged
 
 CLONE_NEWNET = 0x40000000
+STORE_PORT = 29500
+STORE_PORT_IN_HEX = f":{STORE_PORT:X}"
 # "docker0" has a cable that leads to no other host. The store is on "eth0".
 NETWORKS = {"docker0": "172.17.0", "eth0": "10.1.0", "ib0": "10.2.0"}
 
@@ -41,7 +42,7 @@ def join_the_job():
     for name, prefix in NETWORKS.items():
         ip(f"address add {prefix}.{rank + 1}/24 dev {name}", f"link set {name} up")
     # On the store's own host, its name resolves to loopback, as in Debian's /etc/hosts.
-    store = dist.TCPStore(["127.0.0.1", "10.1.0.1"][rank], 29500, 2, is_master=rank == 0)
+    store = dist.TCPStore(["127.0.0.1", "10.1.0.1"][rank], STORE_PORT, 2, is_master=rank == 0)
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"  # only for the group that stands in for NCCL's
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     del os.environ["GLOO_SOCKET_IFNAME"]
@@ -62,7 +63,7 @@ def pipeline_of_two(stream):
 
 
 def open_connections():
-    """This host's end of each, as /proc writes it."""
+    """This host's end of each and the other's, as /proc writes them."""
     lines = Path("/proc/thread-self/net/tcp").read_text().splitlines()[1:]
     return {tuple(line.split()[1:3]) for line in lines if line.split()[3] == "01"}
 
@@ -73,7 +74,11 @@ def exchange_under(stream, variables):
     with mock.patch.dict(os.environ, variables), logged() as messages:
         with pipeline_of_two(stream) as loader:
             assert steps_of(loader, 3) == [0, 1, 2]
-            new = [own for own, other in open_connections() - before if "733C" not in own + other]
+            new = [
+                own
+                for own, other in open_connections() - before
+                if STORE_PORT_IN_HEX not in own + other
+            ]
             dist.barrier()
         assert threading.active_count() == 1
         return [".".join(map(str, bytes.fromhex(own[:8])[::-1])) for own in new], messages()
@@ -102,12 +107,12 @@ def test_the_interface_is_the_one_that_a_user_expects(hosts, stream, variables, 
 def fail_to_connect(stream, names):
     with (
         mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=names[dist.get_rank()]),
+        mock.patch.object(network, "_GLOO_SECONDS", 0.3),
         pipeline_of_two(stream) as loader,
         pytest.raises(ExchangeError) as error,
     ):
-        start_time = time.monotonic()
         next(iter(loader))
-    return str(error.value), time.monotonic() - start_time
+    return str(error.value)
 
 
 @pytest.mark.slow
@@ -119,11 +124,11 @@ def fail_to_connect(stream, names):
         (["eth0", "eth7"], ["PP rank 0 at 10.1.0.1", "PP rank 1 cannot listen there"]),
     ],
 )
-def test_hosts_that_cannot_connect_both_give_the_addresses_and_the_cure(hosts, stream, names, words):
-    for message, seconds in hosts.run(fail_to_connect, stream, names):
-        print(seconds, message)
-        assert all(word in message for word in [*words, "Set GLOO_SOCKET_IFNAME"]), message
-        assert seconds < 60
+def test_hosts_that_cannot_connect_both_give_the_addresses_and_the_cure(
+    hosts, stream, names, words
+):
+    for message in hosts.run(fail_to_connect, stream, names):
+        assert all(word in message for word in [*words, "set GLOO_SOCKET_IFNAME"]), message
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ def load_in_one_of_two_jobs(stream, port):
         store.underlying_store.add("arrivals", 1)
         while store.underlying_store.add("arrivals", 0) < 4 * (_ + 1):
             os.sched_yield()
-        with PipelineLoader(stream, topology, micro_batch_size=2, start_step=job, timeout=20) as loader:
+        with PipelineLoader(
+            stream, topology, micro_batch_size=2, start_step=job, timeout=20
+        ) as loader:
             assert steps_of(loader, 1) == [job]
             dist.barrier()
 
@@ -81,9 +83,9 @@ from pipeline_data import *
 attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
 # gloo's own keys need a prefix to survive a restart. The loader's are given none.
 store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-dist.init_process_group("gloo", store=dist.PrefixStore(f"{attempt}", store), rank=rank, world_size=2)
-name = "pipeline_data/job"
-dist.distributed_c10d._get_default_store().set(name, "the same in every attempt")
+store = dist.PrefixStore(f"{attempt}", store)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+dist.distributed_c10d._get_default_store().set("pipeline_data/job", "the same in every attempt")
 
 stream = TokenStream(Recipe([Source("a", "a")], seq_len=4, global_batch_size=8, seed=attempt))
 topology = Topology.from_groups(pp=dist.group.WORLD)

@@ -22,6 +22,7 @@ def plain_epoch(size, seed, epoch, permutation):
     return torch.randperm(size, generator=torch.Generator().manual_seed(seed + epoch)).tolist()
 
 
+@pytest.mark.filterwarnings("ignore:This sampler is looped over again")
 @pytest.mark.parametrize("case", GOLDEN)
 def test_the_golden_indices_are_reproduced(case):
     arguments = dict(case)
@@ -114,3 +115,26 @@ def test_a_bad_argument_is_refused_by_name(name, value):
     arguments = {"dataset": range(10), "num_replicas": 2, "rank": 0, "total_size": 10}
     with pytest.raises((ValueError, TypeError), match=f"^{name} must"):
         Sampler(**arguments | {name: value})
+
+
+def test_a_tail_that_comes_again_without_set_epoch_is_a_warning_once():
+    sampler = Sampler(range(40), 2, 1, 40, start_global_offset_samples=35)
+    with pytest.warns(UserWarning, match=r"last 5 of its epoch's 20 .* set_epoch\(2\)") as caught:
+        loops = [list(sampler) for _ in range(4)]
+    assert len(caught) == 1 and loops == [loops[0]] * 4
+
+
+@pytest.mark.filterwarnings("error")
+def test_looping_again_as_intended_is_no_warning():
+    sampler = Sampler(range(40), 2, 1, 40, start_global_offset_samples=35)
+    start = sampler.state_dict()
+    next(iter(sampler))
+    list(sampler)
+    sampler.load_state_dict(start)
+    list(sampler)
+    for epoch in (1, 2):
+        sampler.set_epoch(epoch)
+        list(sampler)
+    for options in ({}, {"start_global_offset_samples": 35, "num_samples": 3}):
+        other = Sampler(range(40), 2, 1, 40, **options)
+        assert list(other) == list(other)
