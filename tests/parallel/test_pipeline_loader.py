@@ -165,9 +165,9 @@ def through_torch_save(loader, folder):
 
 
 def through_checkpoint(loader, folder):
-    dcp.save({"loader": loader}, checkpoint_id=folder / "checkpoint", no_dist=True)
+    dcp.save({"loader": loader}, checkpoint_id=folder / "checkpoint")
     fresh = PipelineLoader(loader.stream, micro_batch_size=1)
-    dcp.load({"loader": fresh}, checkpoint_id=folder / "checkpoint", no_dist=True)
+    dcp.load({"loader": fresh}, checkpoint_id=folder / "checkpoint")
     return fresh.state_dict()
 
 

@@ -16,6 +16,7 @@ from tests.parallel.ranks import topology_of
 
 VOCAB_SIZE, WIDTH, NUM_LAYERS, SEQ_LEN = 50, 8, 8, 8
 MICRO_BATCH_SIZE, SCHEDULE_MICROS, NUM_STEPS = 2, 4, 5
+UNSCALED = {"scale_grads": False} if torch.__version__ >= "2.7" else {}  # 2.6 never scales
 
 
 class Layer(nn.Module):
@@ -93,7 +94,7 @@ def train_in_parallel(stream, layout, schedule_name, end_step, save=None, load=N
         for m, index in zip(modules, indices, strict=True)
     ]
     schedule = getattr(pipelining, schedule_name)(
-        stages if len(stages) > 1 else stages[0], SCHEDULE_MICROS, summed_loss, scale_grads=False
+        stages if len(stages) > 1 else stages[0], SCHEDULE_MICROS, summed_loss, **UNSCALED
     )
     loader = PipelineLoader(stream, topology, micro_batch_size=MICRO_BATCH_SIZE, end_step=end_step)
 

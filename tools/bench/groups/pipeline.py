@@ -22,7 +22,7 @@ from ..setting import Setting
 from ..timing import bytes_from_read_calls, in_turns
 
 _STEP_SECONDS = 0.1
-_DECODING_SECONDS = 0.025
+_DECODING_MILLISECONDS = (25, 10)
 _MICROS = 8
 _TIMEOUT_SECONDS = 120
 
@@ -32,12 +32,12 @@ Turns = dict[str, list[float]]
 def cases(setting: Setting) -> Iterator[Case]:
     turns, num_steps = setting.size(3, 1), setting.size(30, 8)
     with setting.corpus(num_windows=2**13) as corpus:
-        reads, waits, rates = _on_ranks(
+        reads, waits, *rates = _on_ranks(
             setting,
             2,
             partial(_megabytes_read, corpus),
             partial(_waits, corpus, turns, num_steps),
-            partial(_decoding_rates, turns, num_steps // 3),
+            *(partial(_decoding_rates, ms, turns, num_steps // 3) for ms in _DECODING_MILLISECONDS),
         )
         title = "PP 2, steps of 100 ms and 512 Ki tokens: the longest wait of a rank"
         case = Case(title, "% of the time", _joined(waits, np.max))
@@ -45,8 +45,10 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield _reading(reads)
         if not setting.quick:
             yield _reading(*_on_ranks(setting, 4, partial(_megabytes_read, corpus)))
-    case = Case("PP 2, 25 ms to decode a micro-batch", "micro-batches/s", _joined(rates, np.min))
-    yield case.compare("TransposedLoader", "stage 0 alone", "times", at_least=1.7)
+    for milliseconds, ranks in zip(_DECODING_MILLISECONDS, rates, strict=True):
+        title = f"PP 2, {milliseconds} ms to decode a micro-batch"
+        case = Case(title, "micro-batches/s", _joined(ranks, np.min))
+        yield case.compare("TransposedLoader", "stage 0 alone", "times", at_least=1.7)
 
 
 def _reading(ranks: list[Turns]) -> Case:
@@ -121,18 +123,18 @@ def _waits(corpus: Corpus, turns: int, num_steps: int, topology: Topology) -> Tu
     return shares
 
 
-def _decoded(numbers: Iterable[int]) -> Iterator[dict[str, torch.Tensor]]:
+def _decoded(milliseconds: int, numbers: Iterable[int]) -> Iterator[dict[str, torch.Tensor]]:
     for number in numbers:
-        time.sleep(_DECODING_SECONDS)
+        time.sleep(milliseconds / 1000)
         yield {"images": torch.full((4, 3, 128, 128), number, dtype=torch.int16)}
 
 
-def _decoding_rates(turns: int, num_steps: int, topology: Topology) -> Turns:
+def _decoding_rates(milliseconds: int, turns: int, num_steps: int, topology: Topology) -> Turns:
     numbers = range(num_steps * _MICROS)
     owned = mpipe_owned_micros(topology.pp_size, _MICROS, topology.pp_rank)
 
     def transposed() -> Iterator[dict[str, torch.Tensor]]:
-        own = _decoded(number for number in numbers if number % _MICROS in owned)
+        own = _decoded(milliseconds, (number for number in numbers if number % _MICROS in owned))
         with TransposedLoader(own, topology, micro_batch_num=_MICROS) as loader:
             for micro_batches in loader:
                 yield from micro_batches
@@ -146,5 +148,5 @@ def _decoding_rates(turns: int, num_steps: int, topology: Topology) -> Turns:
         return len(seen) / seconds
 
     # Stage 0 is spared the sending, so each rank may time that side by itself.
-    loads = {"TransposedLoader": transposed, "stage 0 alone": lambda: _decoded(numbers)}
+    loads = {"TransposedLoader": transposed, "stage 0 alone": lambda: _decoded(milliseconds, numbers)}
     return in_turns(loads, turns, rate)
