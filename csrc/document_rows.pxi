@@ -22,7 +22,7 @@ cdef struct Task:  # one row to find
     const Part* part
     int64_t row  # within the part
     uint8_t* marks  # all zero, or NULL
-    Facts* facts
+    Facts facts
     int outcome
     Range failed_range
     Placed* pieces
@@ -174,7 +174,7 @@ cdef void find_in_threads(Finder whole, int num_threads) noexcept nogil:
 cdef class DocumentRows:
     """`indexes` has an `Index` for each token file, in `files` or in `memory`.
 
-    `parts` has a `Part` in each row, by rising `first_row`. Neither table may change afterwards.
+    `parts` has a `Part` in each row, by rising `first_row`.
     """
 
     cdef Files files
@@ -192,7 +192,7 @@ cdef class DocumentRows:
         bint ignore_boundary_targets,
     ):
         self.files, self.memory = files, hold_numbers(memory)
-        self.indexes, self.parts = hold_table(indexes, 7), hold_table(parts, 7)
+        self.indexes, self.parts = hold_copy(indexes, 7), hold_copy(parts, 7)
         self.seq_len, self.ignore_boundary_targets = seq_len, ignore_boundary_targets
         require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
         cdef Py_ssize_t i
@@ -259,14 +259,13 @@ cdef class DocumentRows:
             for i in range(count):
                 self.set_up(&tasks[i], (<const int64_t*>numbers.view.buf)[i])
             with nogil:
-                for i in range(count):
-                    tasks[i].facts = <Facts*>held_facts.view.buf + i
-                    memset(tasks[i].facts, 0, sizeof(Facts))
-                    if first_marks:
-                        tasks[i].marks = first_marks + i * row_bytes
-                        memset(tasks[i].marks, 0, row_bytes)
-                        tasks[i].marks[row_bytes - 1] = True
+                for i in range(count if first_marks else 0):
+                    tasks[i].marks = first_marks + i * row_bytes
+                    memset(tasks[i].marks, 0, row_bytes)
+                    tasks[i].marks[row_bytes - 1] = True
                 find_in_threads(whole, num_threads)
+                for i in range(count):
+                    (<Facts*>held_facts.view.buf)[i] = tasks[i].facts
             return pieces_of(tasks, count), failures_of(tasks, count)
         finally:
             for i in range(count):
@@ -283,6 +282,12 @@ cdef class DocumentRows:
         require(row >= parts[index].first_row, "a row is out of range")
         task.part, task.row = &parts[index], row - parts[index].first_row
         return 0
+
+
+cdef Held hold_copy(table, Py_ssize_t num_columns):
+    """For a table that is checked once, and then trusted."""
+    hold_table(table, num_columns)
+    return hold_table(table.copy(), num_columns)
 
 
 cdef tuple pieces_of(const Task* tasks, Py_ssize_t num_tasks):

@@ -1,5 +1,6 @@
 """Writes token files in every format, and recipes over them."""
 
+import gzip
 import struct
 from pathlib import Path
 
@@ -24,14 +25,24 @@ def write_npy(path, tokens, dtype="uint32", version=None):
     return Path(path)
 
 
-def write_megatron(prefix, tokens, dtype="uint16", *, fairseq=False, modes=False):
-    lengths = np.array([len(part) for part in np.array_split(tokens, 3) if len(part)], "<i4")
+def lengths_by_delimiter(tokens):
+    """Of the documents that 0 ends."""
+    ends = np.flatnonzero(np.equal(tokens, 0)) + 1
+    return np.diff(np.unique([0, *ends, len(tokens)]))
+
+
+def write_megatron(
+    prefix, tokens, dtype="uint16", *, lengths=None, firsts=None, fairseq=False, modes=False
+):
+    """`lengths` are those of the sequences, and `firsts` the first sequence of each document."""
+    lengths = np.array(lengths_by_delimiter(tokens) if lengths is None else lengths, "<i4")
+    firsts = np.array([*(range(len(lengths)) if firsts is None else firsts), len(lengths)], "<i8")
     offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
     count = len(lengths)
     index = b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, MEGATRON_CODES[dtype], count)
-    index += b"" if fairseq else struct.pack("<Q", count + 1)
+    index += b"" if fairseq else struct.pack("<Q", len(firsts))
     index += lengths.tobytes() + offsets.tobytes()
-    index += b"" if fairseq else np.arange(count + 1, dtype="<i8").tobytes()
+    index += b"" if fairseq else firsts.tobytes()
     path = write_raw(f"{prefix}.bin", tokens, dtype)
     Path(f"{prefix}.idx").write_bytes(index + bytes(count * modes))
     return path
@@ -44,13 +55,26 @@ def write_llmc(path, tokens, dtype="uint16"):
     return Path(path)
 
 
-def write_datatrove(path, tokens, dtype="uint16", *, metadata=True, index=True):
+def write_datatrove(path, tokens, dtype="uint16", *, metadata=True, index=True, lengths=None):
     write_raw(path, tokens, dtype)
     if metadata:
         width = np.dtype(dtype).itemsize
         Path(f"{path}.metadata").write_text(f"org/a|b|{width}\n{len(tokens)}\n1.00 kT")
     if index:
-        np.array([len(tokens) // 2, len(tokens)], "<u8").tofile(f"{path}.index")
+        lengths = lengths_by_delimiter(tokens) if lengths is None else lengths
+        np.cumsum(lengths, dtype="<u8").tofile(f"{path}.index")
+    return Path(path)
+
+
+def write_olmo(path, tokens, dtype="uint32", *, lengths):
+    """Headerless tokens named .npy, with their table of documents."""
+    ends = np.cumsum(lengths)
+    lines = [
+        f'{end - n},{end},"id, {end}",a.json,1\n' for n, end in zip(lengths, ends, strict=True)
+    ]
+    write_raw(path, tokens, dtype).with_suffix(".csv.gz").write_bytes(
+        gzip.compress("".join(lines).encode())
+    )
     return Path(path)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable
 
 from .._checks import parse_number
 
@@ -20,4 +21,13 @@ def count(text: str) -> int:
 def positive(text: str) -> int:
     if (number := count(text)) == 0:
         raise argparse.ArgumentTypeError("must be at least 1, not 0")
+    return number
+
+
+def up_to(limit: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if (value := positive(text)) > limit:
+            raise argparse.ArgumentTypeError(f"must be at most {limit:,}, not {text}")
+        return value
+
     return number

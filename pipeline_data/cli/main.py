@@ -61,7 +61,7 @@ def _escaping_warnings() -> Iterator[None]:
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: note(f"warning: {message}")  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: note(f"warning: {message}")
             yield
     finally:
         log.removeHandler(handler)

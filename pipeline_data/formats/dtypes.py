@@ -18,7 +18,6 @@ class Suspicion(NamedTuple):
 
     sign: str
     likely_dtype: str
-    is_too_narrow: bool  # else the dtype is too wide, or has the wrong byte order
     repeated_id: int | None = None  # if every other id is the same
 
 
@@ -48,14 +47,12 @@ def suspect(ids: NDArray[Any]) -> Suspicion | None:
     """Whether `ids`, the start of a headerless file, look as if their dtype were wrong."""
     if sign := _sign_of_joined_ids(ids):
         if ids.astype(f"u{ids.itemsize}").byteswap().max() <= _LARGEST_LIKELY_ID:
-            return Suspicion(
-                "its bytes are in the other order", ids.dtype.newbyteorder().str, False
-            )
-        return Suspicion(sign, likely_dtype(ids.tobytes(), ids.nbytes), False)
+            return Suspicion("its bytes are in the other order", ids.dtype.newbyteorder().str)
+        return Suspicion(sign, likely_dtype(ids.tobytes(), ids.nbytes))
     if ids.itemsize < 8 and _are_halves(ids):
         repeated = int(ids[1]) if (ids[1::2] == ids[1]).all() else None
         sign = "every other id is 0 or close to it"
-        return Suspicion(sign, wider_dtype(ids.dtype), True, repeated)
+        return Suspicion(sign, wider_dtype(ids.dtype), repeated)
     return None
 
 

@@ -27,14 +27,14 @@ class Stored(NamedTuple):
     path: str
     size_bytes: int
     version: Hashable
-    layout: Layout
     head_bytes: int  # of the first `HEAD_ITEMS`, which `head_checksum` covers
     head_checksum: int
+    layout: Layout
 
     @classmethod
     def of(cls, candidate: Candidate, layout: Layout) -> Self:
         head, file = first_items(candidate, layout), candidate.file
-        facts = file.size_bytes, file.version, layout, len(head), kernels.checksum(head)
+        facts = file.size_bytes, file.version, len(head), kernels.checksum(head), layout
         return cls(candidate.store.store, candidate.path, *facts)
 
     @property

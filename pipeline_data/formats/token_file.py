@@ -96,6 +96,14 @@ class TokenFile:
     def num_tokens(self) -> int:
         return self.stored.layout.num_tokens
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A flat tuple, because a stream's pickle may hold a million of these."""
+        return (*self.stored.layout, self.digest, self.suspicion, *self.stored[:-1])
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.digest, self.suspicion = state[4:6]
+        self.stored = Stored._make((*state[6:], Layout(*state[:4])))
+
     def __fspath__(self) -> str:
         return self.stored.path
 

@@ -114,7 +114,7 @@ class DocumentRows:
 
     def _find(
         self, source: Numbers, number: Numbers, marks: Marks | None, how: Reading
-    ) -> tuple[tuple[Numbers, ...], Table]:
+    ) -> tuple[Sequence[Numbers], Table]:
         """The kernel says which ranges of an index it could not read. With those it tries again."""
         rows = self._first_rows.take(source) + number
         facts = np.empty((len(rows), len(Facts._fields)), np.int64)

@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     length: Numbers
 
     marks: Marks | None = None  # for each row, unless delimiters say everything
-    column: Numbers | None = None  # where in its row each piece starts, unless they lie end to end
+    column: "Numbers | None" = None  # where each piece starts in its row, if not end to end
 
     def columns(self) -> NDArray[np.int64]:
         if self.column is not None:

@@ -143,7 +143,7 @@ class ReadOnceDataset:
                 f"not {len(bin_paths)} files and {len(self._weights)} weights."
             )
         self._draws = WeightedDraws(self.seed, self._weights, self.samples_per_step)
-        self._files = [_open(path, dtype, self.seq_len) for path in bin_paths]
+        self._files = [_open(path, dtype, self.seq_len, self.eot) for path in bin_paths]
         check_declared_dtype(self._files, [self.eot])
         self.n_windows = [(file.num_tokens - 1) // self.seq_len for file in self._files]
         files = TokenFiles(self._files, masks=[None] * len(self._files), vocab_size=None)
@@ -240,15 +240,15 @@ def _one_window_each(num_rows: int, seq_len: int) -> "tuple[array[int], array[in
     return array("q", range(num_rows)), array("q", [seq_len + 1] * num_rows)
 
 
-def _open(path: PathLike, dtype: DTypeLike | None, seq_len: int) -> TokenFile:
+def _open(path: PathLike, dtype: DTypeLike | None, seq_len: int, eot: int) -> TokenFile:
     file = TokenFile(path, "uint32" if dtype is None else dtype, header_wins=True)
     if file.format == "raw" and dtype is None:
         head = file.read(0, min(file.num_tokens, _SNIFFED_TOKENS))
-        if (suspicion := dtypes.suspect(head)) and not suspicion.is_too_narrow:
+        if (suspicion := dtypes.suspect(head)) and suspicion.repeated_id != eot:
             sign, likely = suspicion.sign, suspicion.likely_dtype
             raise TokenFileError(
                 f"{file.path} has no header, and read as uint32 {sign}. It looks like {likely}: "
-                f'pass dtype="{likely}", or dtype="uint32" if the ids are really that large.'
+                f'pass dtype="{likely}", or dtype="uint32" if the ids really are like that.'
             )
     if file.stored.store.kind(f"{file.path}.loss"):
         raise TokenFileError(

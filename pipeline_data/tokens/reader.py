@@ -40,7 +40,7 @@ class TokenFiles:
     def __init__(
         self, files: Sequence[TokenFile], masks: Sequence[Mask | None], vocab_size: int | None
     ) -> None:
-        self.vocab_size = vocab_size
+        self._files, self._masks, self.vocab_size = files, masks, vocab_size
         dtypes = {file.dtype for file in files}
         # The bytes of a token in a compact row, whichever dtype its file has.
         self.width = 2 if all(dtype.itemsize <= 2 for dtype in dtypes) else 4
@@ -56,6 +56,9 @@ class TokenFiles:
         self.table, self.has_masks = FileTable(rows + mask_rows), bool(mask_rows)
         sizes = [[s.layout.dtype.itemsize for s in self.parts_of(f) if s] for f in range(len(rows))]
         self._bytes_a_token = np.array(list(map(sum, sizes)), np.int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TokenFiles, (self._files, self._masks, self.vocab_size)
 
     def parts_of(self, file: int) -> tuple[Stored, Stored | None]:
         """Its tokens and its mask."""

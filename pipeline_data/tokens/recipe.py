@@ -44,7 +44,7 @@ class Phase:
     weights: dict[str, float] | None
     global_batch_size: int | None
     skip_steps: int
-    seq_len: int | None
+    seq_len: int | None = None
 
     def __init__(
         self,
@@ -113,8 +113,8 @@ class Recipe:
     vocab_size: int | None
     ignore_boundary_targets: bool
     phases: tuple[Phase, ...]
-    batch_size_ramp: dict[str, int] | None = field(hash=False)
-    max_seq_len: int | None
+    batch_size_ramp: dict[str, int] | None = field(default=None, hash=False)
+    max_seq_len: int | None = None
 
     def __init__(
         self,

@@ -55,15 +55,16 @@ class Source:
     validation_tokens: int
     validation_paths: tuple[str, ...] | None
     ignore_loss_mask: bool
-    validation_fraction: float
-    packing: str
-    boundaries: str
-    overlong: str | None
-    pad_to_multiple: int
-    loss_mask_paths: tuple[str, ...] | None
-    validation_loss_mask_paths: tuple[str, ...] | None
-    index_dir: str | None
-    storage_options: dict[str, Any] | None = field(hash=False)
+    # With these defaults, a recipe that was pickled without them still loads.
+    validation_fraction: float = 0
+    packing: str = "windows"
+    boundaries: str = "delimiter"
+    overlong: str | None = None
+    pad_to_multiple: int = 1
+    loss_mask_paths: tuple[str, ...] | None = None
+    validation_loss_mask_paths: tuple[str, ...] | None = None
+    index_dir: str | None = None
+    storage_options: dict[str, Any] | None = field(default=None, hash=False)
 
     def __init__(
         self,

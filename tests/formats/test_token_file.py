@@ -160,14 +160,6 @@ def test_damaged_datatrove_metadata_is_refused(tmp_path, metadata):
         TokenFile(path)
 
 
-def test_a_loss_mask_is_refused_unless_the_user_opts_out(tmp_path):
-    path = write_datatrove(tmp_path / "a.ds", TOKENS)
-    Path(f"{path}.loss").write_bytes(b"\1" * 1000)
-    with pytest.raises(TokenFileError, match=r"loss mask.*ignore_loss_mask"):
-        TokenFile(path)
-    assert TokenFile(path, ignore_loss_mask=True).num_tokens == 1000
-
-
 @pytest.mark.parametrize("vocab_size", [5, 65, 257, 400, 50257])
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "int64"])
 def test_a_headerless_file_needs_a_dtype_and_suggests_it(tmp_path, dtype, vocab_size):

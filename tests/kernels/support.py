@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pipeline_data._native import kernels
+from pipeline_data.tokens.file_table import FileEntry
 from pipeline_data.tokens.plan import Plan
-from pipeline_data.tokens.reader import FileEntry
 
 # A signal cannot interrupt a kernel, so only a thread can report one that hangs.
 ends_in_time = pytest.mark.timeout(120, method="thread")
@@ -33,7 +33,7 @@ def outputs_for(num_rows, seq_len):
 
 def assembly_of(num_rows, seq_len, **given):
     """With no delimiter and no outputs, but for those given."""
-    rule = {"delimiter": -1, "delimiter_opens": False, "ignore_boundary_targets": False}
+    rule = {"eot_token_id": -1, "bos_token_id": -1, "ignore_boundary_targets": False}
     arguments = rule | dict.fromkeys(OUTPUTS) | given
     return kernels.Assembly(num_rows=num_rows, seq_len=seq_len, **arguments)
 
@@ -57,7 +57,7 @@ def plan_of_windows(files, offsets, seq_len):
 
 
 def table_of(entries, seq_len=9, width=2):
-    return kernels.FileTable(entries=tuple(entries), seq_len=seq_len, width=width)
+    return kernels.Reader(files=kernels.Files(tuple(entries)), seq_len=seq_len, width=width)
 
 
 def evict(path):
@@ -73,7 +73,7 @@ def words_of(seed):
 
 
 def write_entry(path, tokens, *, header=b"", id_limit=2**16):
-    """Write a token file, and return its entry for a `FileTable`."""
+    """Write a token file, and return its entry for `Files`."""
     path.write_bytes(header + tokens.tobytes())
     head = tokens[:64].tobytes()
     return FileEntry(
@@ -89,7 +89,8 @@ def write_entry(path, tokens, *, header=b"", id_limit=2**16):
 
 
 def read(table, files, offsets, *, seq_len, width=2, num_threads=1):
-    """The failure, if any, and the windows. All threads start, whatever is cached."""
+    """A failure's piece, cause and detail, and the windows. All threads start, cached or not."""
     windows = np.full((len(files), seq_len + 1), UNTOUCHED, f"u{width}")
     plan, tokens = plan_of_windows(files, offsets, seq_len), windows.view(np.uint8)
-    return table.read(plan, tokens=tokens, num_threads=num_threads, cached_first=False), windows
+    failure = table.read(plan, tokens=tokens, num_threads=num_threads, cached_first=False)
+    return failure and failure[:3], windows

@@ -33,8 +33,7 @@ def check(windows, delimiter, opens=False, ignore=False, wanted=OUTPUTS, marks=N
     assembly = assembly_of(
         2 * num_rows + 1,
         seq_len,
-        delimiter=delimiter,
-        delimiter_opens=opens,
+        **{"bos_token_id" if opens else "eot_token_id": delimiter},
         ignore_boundary_targets=ignore,
         **{name: outputs[name] for name in wanted},
     )
@@ -129,3 +128,15 @@ def test_segments_and_positions_count_past_16_bits(dtype):
     windows = np.zeros((2, 70_004), dtype)
     windows[1] = 1
     check(windows, 1)
+
+
+@both_widths
+@pytest.mark.parametrize(("eot", "bos"), [(1, 2), (1, 1), (0, 2**16 + 1)])
+def test_with_both_delimiters_a_segment_ends_only_between_them(dtype, eot, bos):
+    windows = np.random.default_rng(0).integers(0, 3, (50, 104), dtype)
+    ends = (windows[:, :-1] == eot) & (windows[:, 1:].astype(np.int64) == bos)
+    outputs = outputs_for(50, 103)
+    rule = {"eot_token_id": eot, "bos_token_id": bos, "ignore_boundary_targets": True}
+    assembly_of(50, 103, **rule, **outputs).fill(int64(range(50)), windows.view(np.uint8), None)
+    for name, field in oracles.marked_fields(windows, ends, ends).items():
+        assert np.array_equal(outputs[name], field), name

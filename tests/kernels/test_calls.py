@@ -40,14 +40,15 @@ KERNELS = [
     "segment_bounds",
     "fill",
     "read",
+    "find",
 ]
 
 
 # Each of these makes an object of the extension and calls it, so that it looks like one function.
 
 
-def draws(step, rows, start_step, first_sample, batch_size, tree, carried, **schedule):
-    stretches = ((start_step, first_sample, batch_size, tree, carried),)
+def draws(step, rows, start_step, first_sample, batch_size, tree, leaves, **schedule):
+    stretches = ((start_step, first_sample, batch_size, tree, leaves),)
     kernels.Schedule(stretches=stretches, **schedule).draws(step=step, rows=rows)
 
 
@@ -65,6 +66,11 @@ def read(table, source, row, file, offset, length, given_marks, tokens, num_thre
     table.read(plan, assembly=kernels.Assembly(**assembly), **options)
 
 
+def find(rows, marks, facts, num_threads, **tables):
+    finder = kernels.DocumentRows(files=kernels.Files(()), ignore_boundary_targets=True, **tables)
+    finder.find(rows=rows, marks=marks, facts=facts, num_threads=num_threads, fetched={})
+
+
 @pytest.fixture
 def entry(tmp_path):
     return write_entry(tmp_path / "tokens.bin", np.arange(100, dtype=np.uint16))
@@ -75,6 +81,7 @@ def sound_call(entry):
     """Makes a kernel's function, with fresh and sound arguments for `n` items, by name."""
     table = table_of([entry], SEQ_LEN)
     functions = {"draws": draws, "pieces": pieces, "fill": fill, "read": partial(read, table)}
+    functions["find"] = find
 
     def make(name, n=4):
         def zeros(dtype=np.int64):
@@ -87,8 +94,8 @@ def sound_call(entry):
         assembly = {
             "num_rows": n,
             "seq_len": SEQ_LEN,
-            "delimiter": 0,
-            "delimiter_opens": False,
+            "eot_token_id": 0,
+            "bos_token_id": 0,
             "ignore_boundary_targets": True,
             "tokens": np.zeros((n, SEQ_LEN + 1), np.uint16).view(np.uint8),
             "given_marks": marks,
@@ -110,10 +117,9 @@ def sound_call(entry):
                 "node_counts": zeros(),
             },
             "draws": {
-                "sources": int64([(7, 5), (8, 5), (9, 1)]),
                 "rows_key": 1,
                 "tree": tree[:3].copy(),
-                "carried": int64([0, 0, 0]),
+                "leaves": int64([(0, 7, 5, 1, 0), (1, 8, 6, 2, 0), (2, 9, 1, 1, 0)]),
                 "start_step": 0,
                 "first_sample": 5,
                 "batch_size": n,
@@ -144,6 +150,16 @@ def sound_call(entry):
                 "columns": np.ones(6, np.uint8),
                 "micro_batch_size": 1,
                 "cu_seqlens": np.zeros((n, 5), np.int32),
+            },
+            "find": {
+                "memory": int64([3, 3, 50, 60, 200, 201]),
+                "indexes": int64([(-1, 0, 6, 300, 0, -1, 0)] * 2),
+                "parts": int64([(p, 0, 0, 300, p, 1, 0) for p in range(5)]),
+                "seq_len": SEQ_LEN,
+                "rows": rows % 7,
+                "marks": marks,
+                "facts": np.zeros((n, 6), np.int64),
+                "num_threads": 2,
             },
             "fill": {**assembly, "rows": rows},
             "read": {
@@ -293,7 +309,7 @@ def test_no_entry_of_a_file_table_crashes(entry):
     calls += [sound | {key: value} for key in sound for value in values]
     for arguments in calls:
         with contextlib.suppress(*REFUSALS, AttributeError):
-            table = kernels.FileTable(**arguments)
+            table = table_of(**arguments)
             table.read(plan_of_windows([1, 0], [0, 3], SEQ_LEN), num_threads=2)
 
 
@@ -343,11 +359,9 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 def test_objects_that_hold_pointers_are_not_pickled(entry):
-    stretches = ((0, 0, 1, int64([[0] * 4]), int64([0])),)
-    schedule = kernels.Schedule(
-        sources=int64([[0, 0]]), rows_key=0, stretches=stretches, num_steps=1, num_samples=1
-    )
+    stretches = ((0, 0, 1, int64([[0] * 4]), int64([[0] * 5])),)
+    schedule = kernels.Schedule(rows_key=0, stretches=stretches, num_steps=1, num_samples=1)
     windows = kernels.WindowTable(first_windows=int64([0]), spans=int64([[0, 0, 0]]), seq_len=1)
-    for holder in (assembly_of(1, 1), schedule, windows, table_of([entry])):
+    for holder in (assembly_of(1, 1), schedule, windows, table_of([entry]), kernels.Files(())):
         with pytest.raises(TypeError):
             pickle.dumps(holder)

@@ -65,7 +65,7 @@ def test_files_of_all_types_give_their_windows_and_fields(tmp_path, instruction_
         windows = np.ones(expected.shape, f"u{width}")
         outputs = outputs_for(len(files), seq_len)
         assembly = assembly_of(
-            len(files), seq_len, delimiter=0, ignore_boundary_targets=True, **outputs
+            len(files), seq_len, eot_token_id=0, ignore_boundary_targets=True, **outputs
         )
         kept = windows.view(np.uint8) if keeps_windows else None
         table = table_of(tuple(entries), seq_len, width)
@@ -98,7 +98,7 @@ def test_a_row_is_its_pieces_end_to_end_and_then_zeros(tmp_path, lengths, num_th
         tokens = runs[file][offset : offset + length]
         if is_fetched := rng.random() < 0.5:  # other tokens, which the file does not have there
             tokens = np.full(length, 7777, tokens.dtype)
-        fetched.append(tokens.tobytes() if is_fetched else None)
+        fetched += [tokens.tobytes() if is_fetched else None, None]
         expected[row] += tokens.tolist()
     expected = np.reshape([(row + [0] * 10)[:10] for row in expected], (-1, 10))
     ends, no_target = rng.random((2, len(lengths), 9)) < 0.3
@@ -124,7 +124,9 @@ def test_pieces_out_of_the_order_of_their_rows_are_refused(table, rows):
         table.read(plan_of(2, rows, [0, 0], [0, 0], [1, 1]))
 
 
-@pytest.mark.parametrize("fetched", [[], [bytes(19)], [bytes(21)], [bytearray(20)], [None, None]])
+@pytest.mark.parametrize(
+    "fetched", [[], [None], [bytes(19), None], [bytearray(20), None], [None, bytes(10)]]
+)
 def test_fetched_bytes_must_be_those_of_their_piece(table, fetched):
     with pytest.raises(ValueError, match="piece"):
         table.read(plan_of_windows([0], [0], 9), fetched=fetched)
@@ -146,20 +148,20 @@ def test_the_first_bad_id_is_reported_with_its_place(path, instruction_set, dtyp
                 assert failure == (1, "id", 130 - offset)
 
 
-@pytest.mark.parametrize("delimiter_opens", [False, True])
+@pytest.mark.parametrize("delimiter", ["eot_token_id", "bos_token_id"])
 @pytest.mark.parametrize("seq_len", [5, 64, 70])
 @pytest.mark.parametrize(("dtype", "bad"), [("u2", 100), ("i2", -1), ("u4", 100), ("i4", -1)])
 def test_assembly_finds_a_bad_id_at_every_place_of_its_window_and_no_other(
-    path, instruction_set, dtype, bad, seq_len, delimiter_opens
+    path, instruction_set, dtype, bad, seq_len, delimiter
 ):
     tokens = np.full(200, 99, dtype)
     tokens[100] = bad
     table = table_of((write_entry(path, tokens, id_limit=100),), seq_len, tokens.itemsize)
     for outputs in (outputs_for(1, seq_len), {}):
-        assembly = assembly_of(1, seq_len, delimiter=0, delimiter_opens=delimiter_opens, **outputs)
+        assembly = assembly_of(1, seq_len, **{delimiter: 0}, **outputs)
         for place in range(-1, seq_len + 2):
             failure = table.read(plan_of_windows([0], [100 - place], seq_len), assembly=assembly)
-            assert failure == ((0, "id", place) if 0 <= place <= seq_len else None)
+            assert failure == ((0, "id", place, 0, 0) if 0 <= place <= seq_len else None)
 
 
 @pytest.mark.parametrize("num_threads", [1, 2, 5, 300, 2**31 - 1])
@@ -178,7 +180,7 @@ def test_the_first_row_that_fails_is_reported_whatever_the_threads(path, num_thr
         offsets = [0] * row + [495] + [600] * (11 - row)
         plan = plan_of_windows([0] * 12, offsets, 9)
         failure = table.read(plan, num_threads=num_threads, cached_first=cached_first)
-        assert failure == (row, "id", 5)
+        assert failure == (row, "id", 5, 0, row)
 
 
 def test_no_rows_are_no_failure(table):

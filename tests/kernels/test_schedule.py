@@ -51,13 +51,14 @@ def test_rows_are_drawn_and_their_windows_found_as_the_oracles_say(
             window -= count
         raise AssertionError("the window is in no file")
 
-    tree, carried = Mixture(weights).tree, int64([carried for _, _, carried in sources])
+    tree, table = Mixture(weights).tree, np.array(source_table, np.uint64).view(np.int64)
+    ones, carried = [1] * len(sources), [carried for _, _, carried in sources]
+    leaves = np.column_stack([range(len(sources)), table, ones, carried])
     # Step 2 is the one that is asked for, and the last. It may be short of samples.
-    last = (2, first_sample, max(23, num_samples), tree, carried)
+    last = (2, first_sample, max(23, num_samples), tree, leaves)
     schedule = kernels.Schedule(
-        sources=np.array(source_table, np.uint64).view(np.int64),
         rows_key=oracles.key_of(SEED),
-        stretches=((0, 0, 1, tree, carried + 1), last),
+        stretches=((0, 0, 1, tree, leaves + 1), last),
         num_steps=3,
         num_samples=first_sample + num_samples,
     )
@@ -76,10 +77,8 @@ def test_rows_are_drawn_and_their_windows_found_as_the_oracles_say(
 @pytest.fixture
 def schedule():
     """Five steps of eight rows."""
-    stretch = (0, 0, 8, Mixture({"a": 1}).tree, int64([0]))
-    return kernels.Schedule(
-        sources=int64([(1, 40)]), rows_key=1, stretches=(stretch,), num_steps=5, num_samples=40
-    )
+    stretch = (0, 0, 8, Mixture({"a": 1}).tree, int64([(0, 1, 40, 1, 0)]))
+    return kernels.Schedule(rows_key=1, stretches=(stretch,), num_steps=5, num_samples=40)
 
 
 @pytest.mark.parametrize("rows", [slice(2, 8), range(3), range(5, 2), slice(8, 8, 1)])

@@ -139,7 +139,7 @@ def test_a_uint16_file_is_not_read_as_uint32_in_silence(tmp_path, first_id):
 
 
 def test_an_int64_file_is_not_read_as_uint32_in_silence(tmp_path):
-    with pytest.raises(TokenFileError, match='Pass dtype="int64"'):
+    with pytest.raises(TokenFileError, match='pass dtype="int64"'):
         ReadOnceDataset([write_raw(tmp_path / "a", range(1000, 1100), "int64")], 2, [1], 0, 1, 7)
 
 

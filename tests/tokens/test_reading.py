@@ -105,9 +105,9 @@ def test_a_uint16_file_declared_as_uint32_is_caught_by_vocab_size(tmp_path):
     ("real", "declared", "vocab_size"),
     [("uint32", "uint16", 100_278), ("int64", "uint32", 100_278), ("uint16", "uint8", 257)],
 )
-def test_a_dtype_that_is_too_narrow_is_refused_at_once(tmp_path, real, declared, vocab_size):
+def test_a_dtype_that_seems_too_narrow_is_a_warning(tmp_path, real, declared, vocab_size):
     path = write_raw(tmp_path / "a", np.random.default_rng(0).integers(vocab_size, size=99), real)
-    with pytest.raises(TokenFileError, match=f'{path}, read as {declared}.* dtype="{real}"'):
+    with pytest.warns(UserWarning, match=f'{path}, read as {declared}.* dtype="{real}"'):
         stream_of(Source("a", path, dtype=declared), eot_token_id=1)
 
 
@@ -159,7 +159,7 @@ def test_a_file_truncated_in_mid_run_is_an_error_that_names_it(tmp_path):
 )
 def test_a_file_replaced_and_then_opened_again_is_an_error(tmp_path, replacement, message):
     path = write_npy(tmp_path / "a", np.arange(33))
-    stream = stream_of(Source("a", path))
+    stream = stream_of(Source("a", path, storage_options={"retry_seconds": 0.02}))
     expected = first_tokens(stream, [1])
     path.unlink()
     if replacement is not None:

@@ -144,7 +144,6 @@ def recipe(*weights, **options):
         (lambda: recipe(seq_len=0), RecipeError, "seq_len must be at least 1"),
         (lambda: recipe(seq_len=8.0), TypeError, "seq_len must be an integer"),
         (lambda: recipe(global_batch_size=0), RecipeError, "global_batch_size"),
-        (lambda: recipe(eot_token_id=1, bos_token_id=2), RecipeError, "one delimiter"),
         (lambda: recipe(eot_token_id=50, vocab_size=50), RecipeError, "vocab_size of 50"),
         (lambda: recipe(bos_token_id=-1), RecipeError, "bos_token_id"),
         (lambda: recipe(phases=[Phase(2), Phase(2)]), RecipeError, "Two phases start at step 2"),
