@@ -153,3 +153,18 @@ def test_a_bad_sample_number_is_refused_not_truncated(bad, error):
         Mixture({"web": 1}).draws(bad, 1)
     with pytest.raises(error, match="num_samples"):
         Mixture({"web": 1}).counts(bad)
+
+
+@given(
+    st.lists(st.integers(1, 50) | st.integers(1, 2**40), min_size=1, max_size=6),
+    st.integers(0, 2**50),
+)
+def test_one_sources_count_and_sample_agree_with_the_draws(weights, first):
+    mixture = Mixture(named(weights))
+    for sample, (source, earlier) in enumerate(
+        np.transpose(mixture.draws(first, 20)).tolist(), first
+    ):
+        assert (mixture.sample_of(source, earlier), mixture.count_of(source, sample)) == (
+            sample,
+            earlier,
+        )
