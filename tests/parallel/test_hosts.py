@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from pipeline_data import ExchangeError, PipelineLoader, Topology
-from pipeline_data.parallel import interfaces, network
+from pipeline_data.parallel import interfaces
 from tests.parallel.expected import steps_of
 from tests.parallel.ranks import Ranks, logged
 
@@ -119,7 +119,9 @@ def fail_to_connect(stream, names):
         (["eth0", "eth7"], ["PP rank 0 at 10.1.0.1", "PP rank 1 cannot listen there"]),
     ],
 )
-def test_hosts_that_cannot_connect_both_give_the_addresses_and_the_cure(hosts, stream, names, words):
+def test_hosts_that_cannot_connect_both_give_the_addresses_and_the_cure(
+    hosts, stream, names, words
+):
     for message, seconds in hosts.run(fail_to_connect, stream, names):
         print(seconds, message)
         assert all(word in message for word in [*words, "Set GLOO_SOCKET_IFNAME"]), message

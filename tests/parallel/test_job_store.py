@@ -45,7 +45,9 @@ def load_in_one_of_two_jobs(stream, port):
         store.underlying_store.add("arrivals", 1)
         while store.underlying_store.add("arrivals", 0) < 4 * (_ + 1):
             os.sched_yield()
-        with PipelineLoader(stream, topology, micro_batch_size=2, start_step=job, timeout=20) as loader:
+        with PipelineLoader(
+            stream, topology, micro_batch_size=2, start_step=job, timeout=20
+        ) as loader:
             assert steps_of(loader, 1) == [job]
             dist.barrier()
 

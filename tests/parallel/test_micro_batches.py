@@ -77,7 +77,14 @@ def test_a_bad_count_is_refused(stream, per_step, error):
 
 def test_in_mid_step_the_state_is_the_steps_start_or_without_a_count_an_error(stream):
     loader = PipelineLoader(stream, micro_batch_size=8, end_step=3)
-    assert [loader.state_dict()["step"] for _ in loader.micro_batches(per_step=2)] == [0, 1, 1, 2, 2, 3]
+    assert [loader.state_dict()["step"] for _ in loader.micro_batches(per_step=2)] == [
+        0,
+        1,
+        1,
+        2,
+        2,
+        3,
+    ]
     loader = PipelineLoader(stream, micro_batch_size=8)
     micro_batches = loader.micro_batches()
     take(loader, micro_batches, 3)
@@ -205,7 +212,8 @@ def ask_one_after_another(stream, serving, ownership):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("serving", "ownership"), [((), "full"), ((1, 2), "full"), ((1, 2), "replicated"), ((0,), "min")]
+    ("serving", "ownership"),
+    [((), "full"), ((1, 2), "full"), ((1, 2), "replicated"), ((0,), "min")],
 )
 def test_stages_ask_at_their_own_times_or_serve(ranks, stream, serving, ownership):
     def from_step(first):
@@ -280,7 +288,9 @@ def never_ask_on_rank_1(stream):
     topology = topology_of(pp=4)
     with PipelineLoader(stream, topology, micro_batch_size=4, timeout=2) as loader:
         if dist.get_rank() != 1:
-            with pytest.raises(ExchangeError, match=r"rank 1 did not come.* micro_batches\(\), and serve"):
+            with pytest.raises(
+                ExchangeError, match=r"rank 1 did not come.* micro_batches\(\), and serve"
+            ):
                 steps_of(loader)
         dist.barrier()
 

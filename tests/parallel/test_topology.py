@@ -20,7 +20,9 @@ needs_unflatten = pytest.mark.skipif(
 
 
 def place(topology):
-    return [getattr(topology, f"{a}_{what}") for a in ("pp", "dp", "cp") for what in ("rank", "size")]
+    return [
+        getattr(topology, f"{a}_{what}") for a in ("pp", "dp", "cp") for what in ("rank", "size")
+    ]
 
 
 def load(stream, topology):
