@@ -11,7 +11,7 @@ from .. import _checks
 from .._states import State
 from ..errors import TextFileError, TokenFileError
 from ..order.permutation import Permutation
-from ..storage.paths import LOCAL, PathLike, absolute
+from ..storage.paths import LOCAL, PathLike, local
 from ..storage.search import Search
 from ..storage.store import Kind
 from .base import (
@@ -181,7 +181,7 @@ def refuse_repeats(files: list[str]) -> list[str]:
 
 
 def _matches(search: Search, name: str) -> list[str]:
-    pattern = absolute(name)
+    pattern = local(name, error=TextFileError)
     try:
         matches = search.matches(pattern)
     except TokenFileError as error:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import PipelineDataError, TokenFileError
@@ -18,6 +17,7 @@ from ..formats.scanning import Scan
 from ..formats.token_file import TokenFile
 from ..storage.survey import Surveys
 from ..storage.threads import in_parallel
+from ..storage.urls import set_secrets_aside
 from ..tokens.recipe import Recipe
 from ..tokens.source import Source
 from ..tokens.source_files import SourceFiles
@@ -74,7 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
         manifests = _manifests([file for _, file, _ in opened], problems)
         jobs = []
         for files, file, mask in opened:
-            expected = _expectations(arguments, recipe, files.source, manifests.get(file.path))
+            manifest = manifests.get(os.fspath(file))
+            expected = _expectations(arguments, recipe, files.source, manifest)
             jobs.append(_Job(files, file, mask, expected, arguments.full))
         with progress(sum(job.tokens_read for job in jobs), "token") as advance:
             problems += [problem for own in run_jobs(_scan, jobs, advance) for problem in own]
@@ -89,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _recipe(arguments: argparse.Namespace) -> Recipe | None:
-    targets = arguments.targets
+    targets = [set_secrets_aside(target) for target in arguments.targets]
     if not any(target.lower().endswith(".toml") for target in targets):
         return None
     if len(targets) > 1:
@@ -148,12 +149,12 @@ def _open(files: SourceFiles, problems: list[Problem]) -> list[tuple[TokenFile, 
     return list(opened.values())
 
 
-def _manifests(files: list[TokenFile], problems: list[Problem]) -> dict[Path, Manifest]:
-    """For each local file that `tokenize` wrote, its manifest."""
-    manifests: dict[Path, Manifest] = {}
-    for folder in dict.fromkeys(file.path.parent for file in files if not file.stored.is_remote):
+def _manifests(files: list[TokenFile], problems: list[Problem]) -> dict[str, Manifest]:
+    """For each file that `tokenize` wrote, its manifest."""
+    manifests: dict[str, Manifest] = {}
+    for folder, store in {os.path.dirname(file): file.stored.store for file in files}.items():
         with _noting(problems, "manifest"):
-            if manifest := Manifest.read(folder):
+            if manifest := Manifest.fetch(store, folder):
                 manifests |= dict.fromkeys(manifest.shard_paths(folder), manifest)
     return manifests
 

@@ -3,13 +3,17 @@
 import argparse
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from .. import _checks
 from ..errors import TokenFileError
 from ..formats.file_lists import Listed
 from ..formats.scanning import Scan
 from ..formats.side_indexes import SideIndex
+from ..storage.store import Store
 from ..storage.survey import Surveys
 from ..storage.threads import in_parallel
 from ..storage.urls import is_url
@@ -18,21 +22,30 @@ from ..tokens.source_files import SourceFiles
 from .console import CommandError, Report, counted, print_report, progress
 from .jobs import run_jobs
 
+if TYPE_CHECKING:
+    from ..storage.remote import RemoteStore
+
+
+class _Job(NamedTuple):
+    side: SideIndex
+    scan: Scan
+    store: Store  # of the side file
+
 
 def run(arguments: argparse.Namespace) -> int:
     recipe = Recipe.from_toml(arguments.recipe)
     names = [source.name for source in recipe.sources]
     for name in arguments.source:
         _checks.one_of("--source", name, names, error=CommandError)
-    surveys, jobs, num_files = Surveys(), dict[str, tuple[SideIndex, Scan]](), 0
+    surveys, jobs, num_files = Surveys(), dict[str, _Job](), 0
     for source in recipe.sources:
         if source.name in (arguments.source or names):
             found = _work_of(SourceFiles(source, recipe.delimiters, surveys))
-            jobs |= {job[0].path: job for job in found if job}
+            jobs |= {job.side.path: job for job in found if job}
             num_files += len(found)
-    total = sum(scan.file.num_tokens for _, scan in jobs.values())
+    total = sum(job.scan.file.num_tokens for job in jobs.values())
     with progress(total, "token") as advance:
-        counts = run_jobs(lambda job, done: _write(job[0], done), list(jobs.values()), advance)
+        counts = run_jobs(_write, list(jobs.values()), advance)
     report = {
         "written": [{"path": p, "documents": n} for p, n in zip(jobs, counts, strict=True)],
         "files": num_files,
@@ -41,10 +54,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _work_of(files: SourceFiles) -> list[tuple[SideIndex, Scan] | None]:
+def _work_of(files: SourceFiles) -> list[_Job | None]:
     """For each file, None if it has an index of its own or a sound side file."""
 
-    def work(listed: Listed) -> tuple[SideIndex, Scan] | None:
+    def work(listed: Listed) -> _Job | None:
         file = files.open(listed).file
         scan = files.own_ends_or_scan(file)
         if scan is None:
@@ -59,24 +72,25 @@ def _work_of(files: SourceFiles) -> list[tuple[SideIndex, Scan] | None]:
         with contextlib.suppress(TokenFileError):  # it is stale or damaged
             if store.kind(side.path) and side.open(store):
                 return None
-        if is_url(side.path):
-            raise CommandError(
-                f"`index` writes only local files, not {side.path}. Give source "
-                f"{files.source.name!r} a local index_dir. You may copy that to a bucket later."
-            )
-        return side, scan
+        return _Job(side, scan, store.store)
 
     return in_parallel(work, files.training() + files.held_out())
 
 
-def _write(side: SideIndex, advance: Callable[[int], object]) -> int:
+def _write(job: _Job, advance: Callable[[int], object]) -> int:
+    side, cure = job.side, "Give the source an index_dir that you can write to."
     try:
-        return side.write(advance)
+        if not is_url(side.path):
+            return side.write(Path(side.path), advance)
+        with tempfile.TemporaryDirectory() as folder:
+            count = side.write(Path(folder, "ends"), advance)
+            try:
+                cast("RemoteStore", job.store).upload(Path(folder, "ends"), side.path)
+            except TokenFileError as error:
+                raise CommandError(f"Writing has failed. {error} {cure}") from None
+        return count
     except OSError as error:
-        raise CommandError(
-            f"{side.path} cannot be written: {error.strerror}. Give the source an index_dir that "
-            "you can write to."
-        ) from None
+        raise CommandError(f"{side.path} cannot be written: {error.strerror}. {cure}") from None
 
 
 def _lines(report: Report) -> Iterator[str]:

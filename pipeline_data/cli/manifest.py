@@ -3,9 +3,12 @@
 import dataclasses
 import json
 from pathlib import Path
+from posixpath import join
 from typing import Any, Self
 
 from ..storage.atomic import write_text
+from ..storage.paths import read_whole
+from ..storage.store import Store
 from .console import CommandError
 
 MANIFEST_NAME = "tokenize.json"
@@ -30,10 +33,18 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         path = folder / MANIFEST_NAME
-        if not path.exists():
-            return None
+        return cls._parse(str(path), path.read_bytes()) if path.exists() else None
+
+    @classmethod
+    def fetch(cls, store: Store, folder: str) -> Self | None:
+        """`read`, for a folder in any store."""
+        path = join(folder, MANIFEST_NAME)
+        return cls._parse(path, read_whole(store, path)) if store.kind(path) else None
+
+    @classmethod
+    def _parse(cls, path: str, data: bytes) -> Self:
         try:
-            fields = json.loads(path.read_bytes())
+            fields = json.loads(data)
             if (version := fields.pop("version")) > _VERSION:
                 raise CommandError(
                     f"{path} has version {version}, but this release of pipeline_data knows "
@@ -52,10 +63,5 @@ class Manifest:
         text = json.dumps(fields, indent=1)
         write_text(folder / MANIFEST_NAME, text + "\n", replace=True)
 
-    def shard_paths(self, folder: Path) -> list[Path]:
-        return [folder / f"{shard['name']}.bin" for shard in self.shards]
-
-    def tokenizer_name(self, folder: Path) -> str:
-        return (
-            self.tokenizer if self.tokenizer in ("bytes", "none") else str(folder / TOKENIZER_NAME)
-        )
+    def shard_paths(self, folder: str) -> list[str]:
+        return [join(folder, f"{shard['name']}.bin") for shard in self.shards]

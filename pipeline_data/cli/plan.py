@@ -10,6 +10,7 @@ from ..tokens.stream import TokenStream
 from .console import Report, counted, note, print_report, table
 from .plan_layout import layout_lines, layout_report
 from .plan_phases import phase_lines, phase_reports, with_all_sources
+from .plan_requests import request_lines, request_report
 from .plan_rows import row_lines, row_reports
 from .plot import plot
 
@@ -38,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         "phases": phases,
         "later_phases": sorted(start for start in starts if start >= steps),
         "ramp": ramp,
+        "requests": request_report(stream, phases),
         "layout": None,
         "problems": problems,
     }
@@ -154,6 +156,8 @@ def _lines(report: Report) -> Iterator[str]:
     if later := report["later_phases"]:
         yield ""
         yield f"The run ends before {counted(len(later), 'more phase')}, from step {later[0]:,} on."
+    if report["requests"]:
+        yield from request_lines(report["requests"])
     if report["layout"]:
         yield from layout_lines(report["layout"], report["ramp"])
 

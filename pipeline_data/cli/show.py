@@ -3,13 +3,16 @@
 import argparse
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..formats.dtypes import ID_LIMIT
+from ..formats.token_file import TokenFile
+from ..storage.paths import read_whole
+from ..storage.store import Store
+from ..storage.urls import is_url
 from ..tokens.assembly import RowRule, assemble
 from ..tokens.batch import Batch
 from ..tokens.compact import CompactRows
@@ -18,8 +21,9 @@ from ..tokens.plan import Plan
 from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
 from .console import CommandError, Report, counted, note, print_report, table
-from .manifest import Manifest
-from .vocabulary import Vocabulary, load_vocabulary
+from .hugging_face import Tokenizer
+from .manifest import TOKENIZER_NAME, Manifest
+from .vocabulary import LearnedVocabulary, Vocabulary, load_vocabulary
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -45,38 +49,50 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _vocabularies(given: str | None) -> Callable[[Any], Vocabulary | None]:
+def _vocabularies(given: str | None) -> Callable[[TokenFile], Vocabulary | None]:
     """A function from a token file to its vocabulary: the one given, or the one that wrote it."""
-    manifest_of = functools.cache(Manifest.read)
+    manifest_of = functools.cache(Manifest.fetch)
     note_once = functools.cache(note)
     loaded = {given: load_vocabulary(given)} if given else {}
 
     @functools.cache
-    def vocabulary_of(path: Path | str) -> Vocabulary | None:
+    def vocabulary_of(file: TokenFile) -> Vocabulary | None:
         if given:
             return loaded[given]
-        is_local, path = isinstance(path, Path), Path(path).resolve()
-        manifest = manifest_of(path.parent) if is_local else None
-        if not manifest or path not in manifest.shard_paths(path.parent):
+        path = os.fspath(file) if file.stored.is_remote else os.path.realpath(file)
+        store, folder = file.stored.store, os.path.dirname(path)
+        manifest = manifest_of(store, folder)
+        if not manifest or path not in manifest.shard_paths(folder):
             note_once("Ids stand for the text where the tokenizer is unknown. Give --tokenizer.")
             return None
         if manifest.tokenizer not in loaded:
-            loaded[manifest.tokenizer] = load_vocabulary(manifest.tokenizer_name(path.parent))
+            loaded[manifest.tokenizer] = _vocabulary_in(store, folder, manifest)
         return loaded[manifest.tokenizer]
 
     return vocabulary_of
 
 
+def _vocabulary_in(store: Store, folder: str, manifest: Manifest) -> Vocabulary:
+    if manifest.tokenizer in ("bytes", "none"):
+        return load_vocabulary(manifest.tokenizer)
+    if not is_url(path := os.path.join(folder, TOKENIZER_NAME)):
+        return load_vocabulary(path)
+    return LearnedVocabulary(Tokenizer(path, read_whole(store, path).decode(errors="replace")))
+
+
 def _row(
-    stream: TokenStream, step: int, row: int, vocabulary_of: Callable[[Any], Vocabulary | None]
+    stream: TokenStream,
+    step: int,
+    row: int,
+    vocabulary_of: Callable[[TokenFile], Vocabulary | None],
 ) -> Report:
     plan, rule = stream.parts.plan(step, [row]), stream.parts.era_at(step).reader.rule
     if not len(plan.file):  # it pads the validation split
         nothing = dict.fromkeys(["source", "file", "offset", "pass", "token_ids"])
         return nothing | {"pieces": [], "segments": []}
     tokens, is_masked, is_padding = _read(stream, plan, rule.seq_len)
-    ends, path = _segment_ends(rule, tokens, plan), stream.files[plan.file[0]].path
-    vocabulary, segments = vocabulary_of(path), []
+    ends, file = _segment_ends(rule, tokens, plan), stream.files[plan.file[0]]
+    vocabulary, segments = vocabulary_of(file), []
     for start, end in itertools.pairwise(sorted({0, *ends, rule.seq_len})):
         stop = end - sum(is_padding[start:end])
         # The text leaves the delimiters out.
@@ -95,7 +111,7 @@ def _row(
         )
     return {
         "source": stream.recipe.sources[plan.source[0]].name,
-        "file": str(path),
+        "file": os.fspath(file),
         "offset": int(plan.offset[0]),
         "pass": int(plan.pass_index[0]),
         "token_ids": tokens,

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..adapters.text import MAX_LINE_BYTES
 from ..storage.atomic import write_text
-from ..storage.paths import absolute
+from ..storage.paths import local
 from ..tokens.writer import smallest_dtype
 from .console import CommandError, counted, progress, say
 from .manifest import MANIFEST_NAME, TOKENIZER_NAME, Manifest
@@ -30,7 +30,7 @@ from .vocabulary import LearnedVocabulary
 
 
 def run(arguments: argparse.Namespace) -> int:
-    out = Path(absolute(arguments.out))
+    out = Path(local(arguments.out, error=CommandError))
     _refuse_other_data(out)
     sources = find_sources(arguments.inputs, out, arguments.source_per_folder)
     files = [file for source in sources.values() for file in source]

@@ -61,9 +61,9 @@ class SideIndex:
                 delimiters=scan.delimiters,
             ).with_digest(index.read)
 
-    def write(self, advance: Callable[[int], object]) -> int:
-        """Write it whole or not at all. Returns the number of documents."""
-        path, count = Path(self.path), 0
+    def write(self, path: Path, advance: Callable[[int], object]) -> int:
+        """Write it to a local `path`, whole or not at all. Returns the number of documents."""
+        count = 0
         # Jobs that index the same corpus at once each have a hidden file of their own.
         partial = atomic.hidden(path.with_name(f"{path.name}.{os.urandom(4).hex()}"))
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,17 +18,18 @@ def look_ahead(
     """Each step, with a function that waits for its `begin`. `depth_at(step)` steps run at once.
 
     Each has a thread, because finding packed rows takes a few requests one after the other.
+    The first step runs alone, so that no other's requests come before its own.
     """
     waiting: deque[tuple[int, Future[Begun]]] = deque()
     try:
-        for step in steps:
+        for number, step in enumerate(steps):
             future = Future[Begun]()
             waiting.append((step, future))
             name = "pipeline_data look-ahead"
             threading.Thread(
                 target=_run, args=(begin, step, future), name=name, daemon=True
             ).start()
-            while len(waiting) >= depth_at(step):
+            while len(waiting) >= (depth_at(step) if number else 1):
                 yield waiting[0][0], waiting[0][1].result
                 waiting.popleft()
         while waiting:

@@ -1,6 +1,7 @@
 """Paths as users write them, and the store that each belongs to."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,13 @@ from ..errors import TokenFileError
 from .local import LocalStore
 from .retries import RETRY_SECONDS
 from .store import Store
-from .urls import is_url, set_secrets_aside
+from .urls import SCHEMES, is_url, set_secrets_aside, without_secrets_in
 
 PathLike = str | os.PathLike[str]
 
 LOCAL = LocalStore()
+
+_COLLAPSED_URL = re.compile(rf"({'|'.join(SCHEMES)}):/[^/]")  # what `Path` makes of a URL
 
 
 def store_of(path: str, options: Mapping[str, Any] | None = None) -> Store:
@@ -30,8 +33,10 @@ def absolute(path: PathLike, *, error: type[Exception] = TokenFileError) -> str:
     exception is a link before a `..`, which means the parent of the link's target.
     """
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"A path must be a string or a Path, not {path!r}.")
+        raise TypeError(without_secrets_in(f"A path must be a string or a Path, not {path!r}."))
     path = os.fsdecode(path)
+    if _COLLAPSED_URL.match(path) and not os.path.lexists(path.partition("/")[0]):
+        path = path.replace(":/", "://", 1)
     if is_url(path):
         path = set_secrets_aside(path)
     if not _can_be_a_name(path):
@@ -43,6 +48,21 @@ def absolute(path: PathLike, *, error: type[Exception] = TokenFileError) -> str:
         rest = len(parts) - parts[::-1].index(os.pardir)
         parts[:rest] = [os.path.realpath(os.sep.join(parts[:rest])).rstrip(os.sep), ""]
     return os.path.abspath(os.sep.join(parts))
+
+
+def local(path: PathLike, *, error: type[Exception]) -> str:
+    """`absolute(path)`, for what cannot be in object storage."""
+    if is_url(found := absolute(path, error=error)):
+        raise error(
+            f"{found} is a URL, but this must be a local path. Object storage is "
+            "only for reading token files: work on a disk, and copy the files."
+        )
+    return found
+
+
+def read_whole(store: Store, path: str, most_bytes: int = 2**63) -> bytes:
+    with store.open(path) as file:
+        return file.read(0, min(file.size_bytes, most_bytes))
 
 
 def _can_be_a_name(path: str) -> bool:

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..errors import TokenFileError
@@ -81,24 +82,27 @@ class RemoteStore:
         return remote_store, (self.root, given)
 
     def kind(self, path: str) -> Kind | None:
-        """A folder is a prefix that has objects. A web server has none.
+        return self.probe(path)[0]
+
+    def probe(self, path: str) -> tuple[Kind | None, OpenFile | None]:
+        """The kind of `path`, and a file as `open` would give it, since that costs no more.
+
+        A folder is a prefix that has objects. A web server has none.
 
         To those who may not list, S3 answers "forbidden" for a missing object too. So a path that
         is forbidden counts as missing here, and opening or listing it gives the real cause.
         """
         if not f"{path}/".startswith(f"{self.root}/"):  # such as "s3://bucket" + ".idx"
-            return None
+            return None, None
         if self._is_web and (path.endswith("/") or "*" in path or path == self.root):
             raise _cannot_list(path)
         if path.rstrip("/") == self.root:
-            return Kind.FOLDER
-        size_bytes = None if path.endswith("/") else self._call(path, _size)
-        if size_bytes:
-            return Kind.FILE
+            return Kind.FOLDER, None
+        head = None if path.endswith("/") else self._call(path, _head_if_any)
         # An empty object may be the marker that some tools leave for a folder.
-        if not self._is_web and self._call(path, _has_objects):
-            return Kind.FOLDER
-        return None if size_bytes is None else Kind.FILE
+        if not (self._is_web or (head and head.size_bytes)) and self._call(path, _has_objects):
+            return Kind.FOLDER, None
+        return (Kind.FILE, _RemoteFile(self, path, head, self.tally)) if head else (None, None)
 
     def list(self, folder: str) -> dict[str, Kind]:
         if self._is_web:
@@ -115,6 +119,12 @@ class RemoteStore:
 
     def identity(self, path: str) -> Hashable:
         return self.options.endpoint, self.options.account, path.rstrip("/")
+
+    def upload(self, source: Path, path: str) -> None:
+        """An object appears whole or not at all."""
+        if self._is_web:
+            raise TokenFileError(f"{path} is on a web server, which cannot be written to.")
+        self._call(path, partial(_put, source), is_hedged=False)
 
     def request(
         self,
@@ -221,15 +231,14 @@ def _head(client: Client, key: str) -> tuple[_Head, int]:
     return _Head(meta["size"], _version_of(meta), data), len(data)
 
 
-def _size(client: Client, key: str) -> tuple[int | None, int]:
+def _head_if_any(client: Client, key: str) -> tuple[_Head | None, int]:
     """By GET, because an answer to HEAD does not say why it fails, and a URL is signed for GET."""
     try:
-        head, num_bytes = _head(client, key)
+        return _head(client, key)
     except Exception as error:
         if failure_of(error).cause in (Cause.MISSING, Cause.FORBIDDEN):
             return None, 0
         raise
-    return head.size_bytes, num_bytes
 
 
 def _has_objects(client: Client, key: str) -> tuple[bool, int]:
@@ -253,6 +262,11 @@ def _list(folder: str, client: Client, key: str) -> tuple[dict[str, Kind], int]:
                 f"{folder}/{name} is both an object and a prefix of others. Rename one of them."
             )
     return listing, 0
+
+
+def _put(source: Path, client: Client, key: str) -> tuple[None, int]:
+    client.put(key, source)
+    return None, 0
 
 
 def _is_empty(client: Client, key: str, error: Exception) -> bool:

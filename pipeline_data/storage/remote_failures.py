@@ -164,7 +164,7 @@ def explained(path: str, options: Options, failure: Failure, seconds: float) -> 
                 if scheme in _WHERE_KEYS_GO
                 else where_keys_go
             )
-            text = f"cannot be read: permission is denied ({detail}). {cure}"
+            text = f"cannot be accessed: permission is denied ({detail}). {cure}"
         case Cause.BAD_NAME:
             text = (
                 'is, or holds, a name that cannot be requested: one with "//", a control '

@@ -10,6 +10,7 @@ from posixpath import dirname, join
 from .store import Kind, Store
 from .survey import Survey
 from .threads import in_parallel
+from .urls import is_url
 
 Entries = dict[str, Kind]
 
@@ -62,7 +63,8 @@ class Search:
         if not glob.has_magic(part):
             if kind := self._store.kind(join(folder, part)):
                 return {join(folder, part): kind}
-            if self._store.store.kind(folder):  # otherwise it is away, and listing waits for it
+            # If the folder is away, listing waits for it. If it is forbidden, listing says so.
+            if not is_url(folder) and self._store.store.kind(folder):
                 return {}
         listing = self._store.list(folder)
         return {

@@ -1,14 +1,17 @@
 """Remembers what stores have said while a corpus is opened, so that nothing is asked twice."""
 
 from collections.abc import Hashable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from posixpath import split
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .local import LocalStore
 from .paths import store_of
 from .store import Kind, OpenFile, Store
 from .urls import is_url
+
+if TYPE_CHECKING:
+    from .remote import RemoteStore
 
 
 class Survey:
@@ -18,15 +21,23 @@ class Survey:
         self.store = store
         self._kinds: dict[str, Kind | None] = {}
         self._listings: dict[str, dict[str, Kind]] = {}
+        self._probed: dict[str, OpenFile] = {}  # remote files that finding the kind has opened
 
     def kind(self, path: str) -> Kind | None:
         if path not in self._kinds:
-            folder, name = split(path)
-            is_listed = name and folder in self._listings
-            self._kinds[path] = (
-                self._listings[folder].get(name) if is_listed else self.store.kind(path)
-            )
+            self._kinds[path] = self._find_kind(path)
         return self._kinds[path]
+
+    def _find_kind(self, path: str) -> Kind | None:
+        folder, name = split(path)
+        if name and folder in self._listings:
+            return self._listings[folder].get(name)
+        if not is_url(path):
+            return self.store.kind(path)
+        kind, file = cast("RemoteStore", self.store).probe(path)
+        if file:
+            self._probed[path] = file
+        return kind
 
     def list(self, folder: str) -> dict[str, Kind]:
         key = folder.rstrip("/") or "/"
@@ -37,7 +48,8 @@ class Survey:
     def open(self, path: str) -> AbstractContextManager[OpenFile]:
         if isinstance(self.store, LocalStore):
             return self.store.open(path, was_there=self.kind(path) is Kind.FILE)
-        return self.store.open(path)
+        file = self._probed.pop(path, None)
+        return nullcontext(file) if file else self.store.open(path)
 
     def identity(self, path: str) -> Hashable:
         return self.store.identity(path)

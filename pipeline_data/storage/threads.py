@@ -15,14 +15,17 @@ _PATIENCE_SECONDS = 0.01
 _this_thread = threading.local()  # a job that has jobs of its own gets its share of the threads
 
 
-def in_parallel(job: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def in_parallel(
+    job: Callable[[Item], Result], items: Sequence[Item], *, is_slow: bool = False
+) -> list[Result]:
     """`list(map(job, items))`. On a quick disk it starts no thread, which would only slow it."""
     results: list[Result] = []
     start_time, start_busy_time = time.monotonic(), time.thread_time()
     most_threads = getattr(_this_thread, "share", _THREADS)
     for done, item in enumerate(items):
         waited = (time.monotonic() - start_time) - (time.thread_time() - start_busy_time)
-        if waited > _PATIENCE_SECONDS and (count := min(most_threads, len(items) - done)) > 1:
+        is_slow = is_slow or waited > _PATIENCE_SECONDS
+        if is_slow and (count := min(most_threads, len(items) - done)) > 1:
             return results + _in_threads(job, items[done:], count, most_threads // count)
         results.append(job(item))
     return results

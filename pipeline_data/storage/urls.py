@@ -71,6 +71,11 @@ def without_secrets(url: str) -> str:
     return split_secrets(url)[0]
 
 
+def without_secrets_in(text: str) -> str:
+    """For a message that quotes what a user has given, in which there may be URLs."""
+    return re.sub(r"\w+://[^\s'\"]+", lambda url: without_secrets(url[0]), text)
+
+
 def set_secrets_aside(url: str) -> str:
     """`without_secrets(url)`, which this process will then request with those secrets."""
     plain, secrets = split_secrets(url)

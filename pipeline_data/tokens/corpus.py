@@ -16,6 +16,7 @@ from ..formats.masks import Mask
 from ..formats.token_file import TokenFile
 from ..storage.survey import Surveys
 from ..storage.threads import in_parallel
+from ..storage.urls import is_url
 from .recipe import Recipe
 from .source import Source
 from .source_files import Opened, SourceFiles
@@ -73,7 +74,8 @@ def open_corpus(recipe: Recipe, split: str, retry_seconds: float | None) -> Corp
     wanted = [
         (f, listed) for f, own in zip(sources, lists, strict=True) for listed in own[0] + own[1]
     ]
-    opened = iter(in_parallel(lambda job: job[0].open(job[1]), wanted))
+    is_remote = any(is_url(listed.path) for _, listed in wanted)
+    opened = iter(in_parallel(lambda job: job[0].open(job[1]), wanted, is_slow=is_remote))
     jobs = [
         (files, [next(opened) for _ in own[0]], [next(opened) for _ in own[1]])
         for files, own in zip(sources, lists, strict=True)

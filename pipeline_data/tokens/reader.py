@@ -69,6 +69,10 @@ class TokenFiles:
         """How many bytes the pieces of `plan` take in their files, masks included."""
         return int(self._bytes_a_token.take(plan.file) @ plan.length)
 
+    def num_requests(self, file: int) -> int:
+        """For each piece of this file."""
+        return sum(part.is_remote for part in self.parts_of(file) if part)
+
     def request(self, plan: Plan, tally: Counter[str] | None) -> Requests:
         """Start to fetch what is remote: one request for each piece, and one for its mask."""
         pieces = zip(plan.file.tolist(), plan.offset.tolist(), plan.length.tolist(), strict=True)

@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .. import _checks
-from ..errors import PipelineDataError, RecipeError
-from ..storage.urls import is_url, without_secrets
+from ..errors import PipelineDataError, RecipeError, TokenFileError
+from ..storage.paths import read_whole, store_of
+from ..storage.urls import is_url, without_secrets, without_secrets_in
 
 T = TypeVar("T")
 
@@ -29,16 +30,25 @@ _MAX_BYTES = 2**28
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})")
 
 
-def read_toml(path: str) -> dict[str, Any]:
+def _read(path: str) -> bytes:
+    """It stops once it has more than `_MAX_BYTES`."""
     try:
+        if is_url(path):
+            return read_whole(store_of(path), path, _MAX_BYTES + 1)
         with open(path, "rb") as file:
-            data = b"".join(
+            return b"".join(
                 itertools.islice(iter(lambda: file.read(2**20), b""), _MAX_BYTES // 2**20 + 1)
             )
     except IsADirectoryError:
         raise RecipeError("It is a folder. Name the recipe's file, such as recipe.toml.") from None
     except OSError as error:
         raise RecipeError(f"It cannot be read: {error.strerror}. Check the path.") from None
+    except TokenFileError as error:
+        raise RecipeError(str(error).replace(path, "It", 1)) from None
+
+
+def read_toml(path: str) -> dict[str, Any]:
+    data = _read(path)
     if len(data) > _MAX_BYTES:
         raise RecipeError(
             f"It has more than {_MAX_BYTES // 2**20} MiB, the limit for a recipe. If it is one, "
@@ -92,7 +102,7 @@ def build(kind: type[T], tables: Mapping[str, type], mapping: Any, base_dir: str
             ]
         return kind(**arguments)
     except TypeError as error:
-        raise RecipeError(str(error)) from None
+        raise RecipeError(without_secrets_in(str(error))) from None
 
 
 def as_toml(recipe: Any, tables: Sequence[str]) -> str:
@@ -132,7 +142,8 @@ def _arguments(
     where: str, kind: type, mapping: Any, base_dir: str, outer: type | None
 ) -> dict[str, Any]:
     if not isinstance(mapping, Mapping):
-        raise RecipeError(f"{where} must be a table of keys and values, not {mapping!r}.")
+        shown = without_secrets_in(repr(mapping))
+        raise RecipeError(f"{where} must be a table of keys and values, not {shown}.")
     parameters = _parameters(kind)
     for key in mapping:
         if key not in parameters:
@@ -200,6 +211,9 @@ def _path(path: Any, base_dir: str) -> Any:
         return path
     with contextlib.suppress(ValueError):  # `Source` refuses such a name
         path = os.path.expanduser(path)
+    if is_url(base_dir) and not os.path.isabs(path):  # a store does not resolve "." and ".."
+        scheme, _, folder = base_dir.partition("://")
+        return f"{scheme}://{os.path.normpath(os.path.join(folder, path))}"
     return os.path.join(base_dir, path)
 
 

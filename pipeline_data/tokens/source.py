@@ -12,7 +12,7 @@ from .. import _checks
 from ..errors import RecipeError
 from ..formats.dtypes import token_dtype
 from ..storage.paths import PathLike, absolute
-from ..storage.urls import check_options
+from ..storage.urls import check_options, without_secrets_in
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -175,7 +175,8 @@ def _patterns(name: str, paths: Any) -> tuple[str, ...]:
     is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
     patterns = list(paths) if is_list else [paths]
     if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
-        raise TypeError(f"{name} must be a path or a list of paths, not {paths!r}.")
+        shown = without_secrets_in(repr(paths))
+        raise TypeError(f"{name} must be a path or a list of paths, not {shown}.")
     if not patterns or "" in patterns:
         raise RecipeError(f"{name} is empty. Name a file, a Megatron prefix, a folder or a glob.")
     return tuple(absolute(pattern, error=RecipeError) for pattern in patterns)

@@ -13,7 +13,7 @@ from .. import _checks
 from ..errors import TokenFileError
 from ..formats import megatron
 from ..storage import atomic
-from ..storage.paths import PathLike
+from ..storage.paths import PathLike, local
 
 _MAX_DOCUMENT_TOKENS = 2**31 - 1  # the index stores lengths as int32
 _INDEX_BLOCK = 2**16
@@ -44,6 +44,7 @@ class TokenWriter:
     """
 
     def __init__(self, prefix: PathLike, *, vocab_size: int) -> None:
+        local(prefix, error=TokenFileError)  # refuses a URL
         self._prefix = Path(os.path.expanduser(prefix).removesuffix(".bin"))
         self._vocab_size = _checks.integer("vocab_size", vocab_size, 1, 2**32)
         self._writer: MegatronWriter | None = None

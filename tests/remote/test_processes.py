@@ -1,11 +1,15 @@
 """Forks, the end of a process, and what is imported."""
 
+import re
 import subprocess
 import sys
 import textwrap
+from functools import partial
 
 import pytest
 
+from pipeline_data import PipelineDataError, Source
+from tests import corpora
 from tests.remote.support import DATA
 
 pytestmark = pytest.mark.slow
@@ -68,3 +72,37 @@ def test_a_missing_extra_is_named():
             print(error)
     """)
     assert "extra named remote. Run: pip install obstore botocore" in line
+
+
+def test_a_local_stream_imports_nothing_for_object_storage(tmp_path):
+    path = corpora.write_npy(tmp_path / "a.npy", range(100))
+    (line,) = run(f"""
+        import sys
+        from pipeline_data import Recipe, Source, TokenStream
+        TokenStream(Recipe([Source("a", "{path}")], seq_len=4, global_batch_size=4)).batch(0)
+        print(*sys.modules)
+    """)
+    assert "pipeline_data.tokens.stream" in line
+    assert not re.search("obstore|botocore|storage.remote|request_pool", line)
+
+
+class FirstTokens:
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, step):
+        return corpora.first_tokens(self.stream, [step])
+
+
+def test_a_spawned_worker_reads_and_a_forked_one_says_to_spawn(folder):
+    from torch.utils.data import DataLoader
+
+    corpora.counting_source(folder.path, "web", [9000])
+    steps = FirstTokens(corpora.stream_of(Source("web", f"{folder.url}/web")))
+    loader = partial(DataLoader, steps, batch_size=None, num_workers=1, timeout=100)
+    assert list(loader(multiprocessing_context="spawn")) == [steps[0], steps[1]]
+    with pytest.raises(PipelineDataError, match='multiprocessing_context="spawn"'):
+        list(loader(multiprocessing_context="fork"))

@@ -6,6 +6,7 @@ import json
 import logging
 import pickle
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ from pipeline_data import PipelineLoader, Recipe, Source, TokenFile, TokenFileEr
 from tests import corpora
 from tests.parallel.expected import FIELDS, steps_of
 from tests.remote.support import NO_HEDGES, all_that_shows
+from tools.servers.backends import Buckets
 from tools.servers.environment import SECRET_KEY
 from tools.servers.messages import error
-from tools.servers.proxy import FAULTS, AtRandom
+from tools.servers.proxy import FAULTS, AtRandom, Proxy
 
 pytestmark = pytest.mark.slow
 
@@ -159,8 +161,10 @@ def test_an_object_that_is_replaced_in_mid_run_stops_the_loader(folder):
 
 def test_a_token_file_by_its_prefix_with_options(folder):
     corpora.write_megatron(folder.path / "inner/web", np.arange(TOKENS))
-    file = TokenFile("s3://inner/web", storage_options={"endpoint": folder.web_url})
-    assert (file.format, file.read(8000, 2).tolist()) == ("megatron", [8000, 8001])
+    with Proxy(Buckets(folder.path)) as other:
+        file = TokenFile(Path("s3://inner/web"), storage_options={"endpoint": other.url()})
+        assert len(other.take_records()) <= 6
+        assert (file.format, file.read(8000, 2).tolist()) == ("megatron", [8000, 8001])
     assert str(file.path) == "s3://inner/web.bin"
 
 
@@ -190,10 +194,12 @@ def test_no_secret_is_in_a_recipe_a_pickle_a_state_a_log_or_a_message(folder, tm
     (tmp_path / "recipe.toml").write_text(f"""
         seq_len = 8
         global_batch_size = 4
-        [sources.a]
+        [[sources]]
+        name = "a"
         paths = "{signed("a")}"
         loss_mask_paths = "{signed("mask")}"
-        [sources.b]
+        [[sources]]
+        name = "b"
         paths = "s3://bucket/b.npy"
     """)
     folder.proxy.configure(

@@ -36,7 +36,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         try:
             recipe = data.fit_to_demo(recipe_of(args, Path(folder)), args.steps or 60)
-        except (PipelineDataError, IndexError) as error:
+        except (PipelineDataError, IndexError, ImportError) as error:
             sys.exit(f"{type(error).__name__}: {error}")
         vocab_size = recipe.vocab_size or 0
         if vocab_size > LARGEST_VOCABULARY:

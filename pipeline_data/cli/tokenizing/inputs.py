@@ -10,7 +10,7 @@ from pathlib import Path
 from ...adapters.jsonl import refuse_repeats
 from ...errors import TextFileError
 from ...storage.local import unreadable
-from ...storage.paths import LOCAL, absolute, sort_key
+from ...storage.paths import LOCAL, absolute, local, sort_key
 from ...storage.search import Search
 from ...storage.store import Kind
 from ..console import CommandError, counted, note
@@ -31,7 +31,7 @@ def find_sources(names: Sequence[str], out: Path, per_folder: bool) -> dict[str 
     search = Search(LOCAL)
     sources: dict[str | None, list[str]] = {}
     for name in names:
-        root = search.root(absolute(name))
+        root = search.root(local(name, error=TextFileError))
         files = _inputs_under(search, name, out, root if per_folder else None)
         for file in files:
             sources.setdefault(_sub_folder(root, file) if per_folder else None, []).append(file)

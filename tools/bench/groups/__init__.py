@@ -1,3 +1,13 @@
 """One module for each group of cases. Its `cases(setting)` measures and yields them."""
 
-NAMES = ("warm", "cold", "read_once", "loader", "start", "samplers", "pipeline", "tokenize")
+NAMES = (
+    "warm",
+    "cold",
+    "read_once",
+    "loader",
+    "start",
+    "samplers",
+    "pipeline",
+    "remote",
+    "tokenize",
+)

@@ -1,6 +1,5 @@
 """Reading from object storage, with 50 ms for each request: rates, traffic and waiting."""
 
-import importlib.util
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -30,9 +29,6 @@ _OLMO_THREADS = (16, 64, 128)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    if not all(map(importlib.util.find_spec, ("obstore", "botocore"))):
-        setting.skipped.append("Object storage needs obstore and botocore. Run: tools/dev setup")
-        return
     with served_bucket(setting) as bucket:
         corpus = write_corpus(bucket.new_folder("web"), 16, setting.size(4096, 256))  # of 64 MiB
         corpus.flush()

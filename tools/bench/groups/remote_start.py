@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from pipeline_data import PipelineLoader, TokenStream
+from pipeline_data import PipelineLoader, Recipe, Source, TokenStream
 
 from ..bucket import DELAY_SECONDS, Bucket, have_same_targets, recipe_of
 from ..checks import require
@@ -66,15 +66,23 @@ def opening(setting: Setting, bucket: Bucket) -> Case:
     """Each index is longer than the 4 KB that come with opening it, as real ones are."""
     num_pairs = setting.size(1000, 50)
     corpus = write_corpus(bucket.new_folder("many"), num_pairs, 8, document_tokens=20)
-    job = partial(_open, corpus, bucket)
-    turns = {"TokenStream": [setting.apart(job) for _ in range(setting.size(3, 1))]}
+    ways = {
+        "by their folder": [bucket.url_of(corpus.paths[0].parent)],
+        "each by its name": [bucket.url_of(path) for path in corpus.paths],
+    }
+    jobs = {name: partial(_open, corpus, paths) for name, paths in ways.items()}
+    turns = in_turns(jobs, setting.size(3, 1), lambda job, _: setting.apart(job))
     case = Case(f"Object storage, opening {num_pairs:,} Megatron pairs", "delays of 50 ms", turns)
-    return case.hold("TokenStream", at_most=150)
+    for name in ways:
+        case.hold(name, at_most=150)
+    return case
 
 
-def _open(corpus: Corpus, bucket: Bucket) -> float:
+def _open(corpus: Corpus, paths: list[str]) -> float:
     start = time.perf_counter()
-    stream = TokenStream(recipe_of(corpus, bucket))
+    stream = TokenStream(
+        Recipe([Source("web", paths)], seq_len=corpus.seq_len, global_batch_size=8)
+    )
     seconds = time.perf_counter() - start
     formats = [file.format for file in stream.files]
     require(formats == ["megatron"] * len(corpus.paths), "not every pair was opened")
