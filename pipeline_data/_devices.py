@@ -64,8 +64,9 @@ class SideStream:
         self.forget_pauses()
 
     def forget_pauses(self) -> None:
-        """In a forked child, the lock may belong to a thread that is not there."""
-        self._lock = threading.RLock()  # held by whoever may use the device
+        """In a forked child, a lock may belong to a thread that is not there."""
+        # Whoever may use the device holds one of these. Two threads can do so at once.
+        self._iterating, self._moving = threading.RLock(), threading.RLock()
         self._num_pauses = 0
 
     def thread_set_up(self) -> Callable[[], None]:
@@ -88,16 +89,16 @@ class SideStream:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """For the trainer's thread. It first waits for work that has begun."""
-        with self._lock:
+        with self._iterating, self._moving:
             self._num_pauses += 1
             try:
                 yield
             finally:
                 self._num_pauses -= 1
 
-    def unpaused(self) -> contextlib.AbstractContextManager[Any]:
-        """The loading thread works on the device only within this."""
-        return self._lock
+    def unpaused(self, *, iterating: bool = False) -> contextlib.AbstractContextManager[Any]:
+        """A loading thread moves data, or runs a user's iterable, only within this."""
+        return self._iterating if iterating else self._moving
 
     def pause_lifted(self, *, only_if: bool = True) -> contextlib.AbstractContextManager[Any]:
         """For the trainer's thread, while it waits for the loading thread."""
@@ -106,13 +107,13 @@ class SideStream:
     @contextlib.contextmanager
     def _lifted(self) -> Iterator[None]:
         count, self._num_pauses = self._num_pauses, 0
-        for _ in range(count):
-            self._lock.release()
+        for lock in [self._iterating, self._moving] * count:
+            lock.release()
         try:
             yield
         finally:
-            for _ in range(count):
-                self._lock.acquire()
+            for lock in [self._iterating, self._moving] * count:
+                lock.acquire()
             self._num_pauses = count
 
     def move(self, data: NDArray[Any] | torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from .._devices import SideStream
 from ..errors import ExchangeError
 from .exchange import Exchange
 from .group_store import Patience
+from .prefetch import Prefetcher
 from .rendezvous import Claims, Meeting, Rendezvous
 from .run import Loaded, Run, Steps
 from .settings import Settings
@@ -90,6 +91,7 @@ class Loop:
         pipeline_claims: Claims | None = None,
         *,
         serves: bool = False,
+        feeder: Prefetcher[Any] | None = None,
     ) -> None:
         """Start to prefetch `steps`, from the present step on. It does not wait for other ranks."""
         self.check_usable()
@@ -97,7 +99,13 @@ class Loop:
         meeting = self._meeting_at_step("new", pipeline_claims or {})
         self._pid = os.getpid()
         self._run = Run(
-            self.settings, self._rendezvous, meeting, steps, self.side_stream, serves=serves
+            self.settings,
+            self._rendezvous,
+            meeting,
+            steps,
+            self.side_stream,
+            serves=serves,
+            feeder=feeder,
         )
         # The run also ends when this loop is collected, or at exit.
         self._finalizer = weakref.finalize(self, self._run.prefetcher.finish, self.settings.timeout)

@@ -12,7 +12,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Generator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -26,12 +26,18 @@ _ended_threads: list[threading.Thread] = []
 class Prefetcher(Generic[T]):
     """Makes up to `depth` items ahead in a thread. With `depth` 0 there is no thread.
 
-    `interrupt` must wake `items` if that is blocked.
+    `interrupt` must wake `items` if that is blocked. If `items` draws on another prefetcher, that
+    `feeder` is started and stopped with this one.
     """
 
     def __init__(
-        self, items: Generator[T, None, None], depth: int, interrupt: Callable[[], None]
+        self,
+        items: Generator[T, None, None],
+        depth: int,
+        interrupt: Callable[[], None],
+        feeder: "Prefetcher[Any] | None" = None,
     ) -> None:
+        self._feeder = feeder
         self._items, self._depth, self._interrupt = items, depth, interrupt
         self._results: queue.SimpleQueue[T | BaseException | None] = queue.SimpleQueue()
         self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()  # makes room for one more each
@@ -46,6 +52,8 @@ class Prefetcher(Generic[T]):
             )
 
     def start(self) -> None:
+        if self._feeder:
+            self._feeder.start()
         if self._thread:
             # `Thread.start` waits on one of `threading`'s locks, so a passing thread calls it.
             outcome: queue.SimpleQueue[RuntimeError | None] = queue.SimpleQueue()
@@ -57,7 +65,7 @@ class Prefetcher(Generic[T]):
     def is_ready(self) -> bool:
         return not self._results.empty()
 
-    def wait(self, timeout: float) -> bool:
+    def wait(self, timeout: float | None) -> bool:
         """Whether `get` may be called, after waiting up to `timeout` seconds for the thread."""
         if self._depth:
             try:
@@ -77,13 +85,14 @@ class Prefetcher(Generic[T]):
         return result
 
     def stop(self, patience: float) -> bool:
-        """Returns whether the thread has ended within `patience` seconds."""
+        """Returns whether the threads have ended within `patience` seconds."""
         if os.getpid() != self._pid:
             return True  # a forked child must not close the connections of its parent
         self._is_stopped = True
         self._taken.put(None)
         self._results.put(None)  # a signal handler may be stopping a consumer that waits
         self._interrupt()
+        has_feeder_ended = not self._feeder or self._feeder.stop(patience)
         if not self._depth:
             if not self._items.gi_running:  # type: ignore[attr-defined]
                 self._items.close()
@@ -95,7 +104,7 @@ class Prefetcher(Generic[T]):
         if thread and not thread.is_alive():
             _ended_threads.append(thread)
             self._thread = None
-        return self._thread is None
+        return self._thread is None and has_feeder_ended
 
     def finish(self, timeout: float) -> None:
         """Stop when the loader is collected, or at exit.
@@ -105,18 +114,24 @@ class Prefetcher(Generic[T]):
         """
         deadline = time.monotonic() + timeout
         while True:
-            computed_before = self._processor_seconds()
+            computed_before = self.processor_seconds()
             if self.stop(_WATCHED_SECONDS) or self._thread is threading.current_thread():
                 return
-            is_idle = self._processor_seconds() - computed_before < _WATCHED_SECONDS / 50
+            is_idle = abs(self.processor_seconds() - computed_before) < _WATCHED_SECONDS / 50
             if is_idle or time.monotonic() > deadline:
                 return
 
-    def _processor_seconds(self) -> float:
+    def processor_seconds(self) -> float:
+        """Of the threads that are left, but not of the caller's."""
+        seconds = self._feeder.processor_seconds() if self._feeder else 0
         with contextlib.suppress(OSError):  # the thread has ended
-            if self._clock is not None:
-                return time.clock_gettime(self._clock)
-        return 0
+            if (
+                self._clock is not None
+                and self._thread
+                and self._thread.ident != threading.get_ident()
+            ):
+                seconds += time.clock_gettime(self._clock)
+        return seconds
 
     def _run(self) -> None:
         try:

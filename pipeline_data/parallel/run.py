@@ -80,6 +80,7 @@ class Run:
         side_stream: SideStream,
         *,
         serves: bool = False,
+        feeder: Prefetcher[Any] | None = None,
     ) -> None:
         self._settings, self._rendezvous, self._serves = settings, rendezvous, serves
         depth = 1 if serves else settings.prefetch
@@ -88,7 +89,7 @@ class Run:
         self._activity, self._loading_since = _Activity.MEETING, 0.0
         items = self._items(meeting, steps)
         self.prefetcher = Prefetcher(
-            self._served(items) if serves else items, depth, self._waits.interrupt
+            self._served(items) if serves else items, depth, self._waits.interrupt, feeder
         )
 
     def get(self, step: int) -> Loaded | None:

@@ -18,7 +18,7 @@ from .loader import Loader
 from .loop import Loop, Stage
 from .settings import Settings
 from .topology import Topology
-from .transposed_pass import Pass, Snapshot
+from .transposed_pass import Drawing, Pass, Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class TransposedLoader(Loader):
         self.routes = _checked_routes(routes or {}, settings.topology.pp_size)
         owned = settings.micros_of(settings.topology.pp_rank, self.micro_batch_num)
         # A rank that owns nothing never iterates what it was given, but does watch its epoch.
-        self._given = owned_micro_batches
+        self._given, self._num_owned = owned_micro_batches, len(owned)
         self._source: Any = owned_micro_batches if owned else _NOTHING
         if not isinstance(self._source, Iterable):
             raise TypeError(f"owned_micro_batches must be iterable, not {owned_micro_batches!r}.")
@@ -119,7 +119,9 @@ class TransposedLoader(Loader):
             current = self._pass if self._pass and loop.is_running else self._start_pass()
             loaded = loop.fetch()
             if loaded is None:
-                loop.move(Stage.IDLE, loop.state.step, Snapshot(None, not current.has_run_out))
+                loop.move(
+                    Stage.IDLE, loop.state.step, Snapshot(None, not current.drawing.has_run_out)
+                )
                 return
             if current.epochs is None:  # only now, because a sampler that resumes sets its epoch
                 current.epochs = inspection.epochs(self._given)
@@ -148,22 +150,22 @@ class TransposedLoader(Loader):
             loop.stop(stage)
             raise
         self._pass = Pass(
-            self._source,
-            iterator,
+            Drawing(self._source, iterator, self._num_owned),
             step,
             loop.settings,
             self.micro_batch_num,
             self.routes,
             loop.side_stream,
         )
-        loop.move(Stage.FAILED, step, self._pass.snapshot())
-        loop.start(self._pass.steps, inspection.base_claims(self._source, "epoch"))
+        loop.move(Stage.FAILED, step, self._pass.drawing.snapshot())
+        claims = inspection.base_claims(self._source, "epoch")
+        loop.start(self._pass.steps, claims, feeder=self._pass.feeder)
         return self._pass
 
     def _leave_pass(self) -> None:
         # The stage is FAILED until the iterable is known to be free.
         self._loop.stop(Stage.FAILED, patience=self.timeout)
-        if self._pass and self._pass.is_loading:
+        if self._pass and self._pass.drawing.is_loading:
             raise ExchangeError("The iterable is still busy with an earlier step. Make a new one.")
         self._loop.stop(Stage.IDLE)
 

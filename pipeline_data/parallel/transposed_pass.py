@@ -1,10 +1,10 @@
-"""One pass of `TransposedLoader` over the user's iterable, as the background thread runs it."""
+"""One pass of `TransposedLoader` over the user's iterable, as the background threads run it."""
 
 import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from .._devices import SideStream
 from ..tokens.compact import Bytes
 from . import serialization
 from .exchange import Exchange
+from .prefetch import Prefetcher
 from .run import Loaded, Steps
 from .settings import Settings
 
@@ -26,22 +27,66 @@ class Snapshot(NamedTuple):
     was_cut_short: bool = False
 
 
+class _Drawn(NamedTuple):
+    """This rank's own part of one step."""
+
+    micro_batches: list[dict[str, serialization.Field]] | None  # None: the iterable has run out
+    snapshot: Snapshot
+
+
 @dataclass
-class Pass:
+class Drawing:
+    """Takes this rank's own micro-batches from the iterable, `count` for each step."""
+
     source: Any
     iterator: Iterator[Any]
+    count: int
+    has_run_out: bool = False
+    is_loading: bool = False
+    is_stopped: bool = False
+
+    def snapshot(self) -> Snapshot:
+        has_state = hasattr(self.source, "state_dict")
+        return Snapshot(copy.deepcopy(self.source.state_dict()) if has_state else None)
+
+    def stop(self) -> None:
+        self.is_stopped = True
+
+    def steps(
+        self, side_stream: SideStream, set_up_thread: Callable[[], None] = lambda: None
+    ) -> Generator[_Drawn, None, None]:
+        set_up_thread()
+        while not (self.is_stopped or self.has_run_out):
+            self.is_loading = True
+            try:
+                with side_stream.unpaused(iterating=True):
+                    micro_batches = itertools.islice(self.iterator, self.count)
+                    own, snapshot = [*map(serialization.freeze, micro_batches)], self.snapshot()
+            finally:
+                self.is_loading = False
+            self.has_run_out = len(own) < self.count
+            yield _Drawn(None if self.has_run_out else own, snapshot)
+
+
+@dataclass
+class Pass:
+    """With an exchange in the background, the `feeder` draws the next step while one is sent."""
+
+    drawing: Drawing
     first_step: int
     settings: Settings
     micro_batch_num: int
     routes: dict[str, list[int]]
     side_stream: SideStream
     epochs: list[int] | None = None  # of the iterable's samplers, at the pass's first step
-    has_run_out: bool = False
-    is_loading: bool = False
+    feeder: Prefetcher[_Drawn] | None = None
 
-    def snapshot(self) -> Snapshot:
-        has_state = hasattr(self.source, "state_dict")
-        return Snapshot(copy.deepcopy(self.source.state_dict()) if has_state else None)
+    def __post_init__(self) -> None:
+        if self.settings.prefetch and self.settings.exchanges:
+            draws = self.drawing.steps(self.side_stream, self.side_stream.thread_set_up())
+            self.feeder = Prefetcher(draws, 1, self.drawing.stop)
+        else:
+            self._draws = self.drawing.steps(self.side_stream)
 
     def steps(self, exchange: Exchange | None) -> Steps:
         for step in itertools.count(self.first_step):
@@ -54,14 +99,18 @@ class Pass:
         topology = self.settings.topology
         ranks = range(topology.pp_size) if exchange else [topology.pp_rank]
         with exchange.reporting_errors(step) if exchange else contextlib.nullcontext():
-            self.is_loading = True
-            try:
-                with self.side_stream.unpaused():  # the iterable too may use the device
-                    sent, snapshot = self._serialized_for(ranks), self.snapshot()
-            finally:
-                self.is_loading = False
+            drawn = self._next_drawn()
+            if drawn is None:  # the loader is being stopped, which peers must not take for the end
+                return None
+            own, snapshot = drawn
+            sent = None if own is None else self._serialized(own, ranks)
         received = exchange.share(step, sent) if exchange else sent
-        if sent is None or received is None:
+        if received is None:
+            if own is not None and self.feeder:
+                # Let the draw that has begun finish, so that chance does not decide where the
+                # iterable is left.
+                with contextlib.suppress(Exception):
+                    self._next_drawn()
             return None
         tensors: list[torch.Tensor] = []
 
@@ -93,13 +142,16 @@ class Pass:
                 stacklevel=1,
             )
 
-    def _serialized_for(self, ranks: Iterable[int]) -> list[Bytes] | None:
-        """This rank's next micro-batches, as each of `ranks` gets them, or None at the end."""
-        count = len(self.settings.micros_of(self.settings.topology.pp_rank, self.micro_batch_num))
-        own = [serialization.freeze(micro) for micro in itertools.islice(self.iterator, count)]
-        if len(own) < count:
-            self.has_run_out = True
-            return None
+    def _next_drawn(self) -> _Drawn | None:
+        if self.feeder is None:
+            return next(self._draws)
+        self.feeder.wait(None)
+        return self.feeder.get()
+
+    def _serialized(
+        self, own: list[dict[str, serialization.Field]], ranks: Iterable[int]
+    ) -> list[Bytes]:
+        """This rank's micro-batches, as each of `ranks` gets them."""
         withheld = [
             frozenset(name for name, route in self.routes.items() if rank not in route)
             for rank in ranks

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging.handlers
-import multiprocessing
+import multiprocessing.connection
 import os
 import time
 import traceback
@@ -36,19 +36,19 @@ class Ranks:
     def run(self, function, *arguments, answering=None, timeout=120):
         """What `function` returns on each rank in `answering`. A failure ends all ranks."""
         deadline = time.monotonic() + timeout
-        results = []
+        ranks, results = answering or range(len(self._pipes)), {}
         try:
             for pipe in self._pipes:
                 pipe.send((function, arguments))
-            for rank in answering or range(len(self._pipes)):
-                assert self._pipes[rank].poll(deadline - time.monotonic()), f"rank {rank} hangs"
-                result, failure = self._pipes[rank].recv()
-                assert not failure, f"rank {rank} failed:\n{failure}"
-                results.append(result)
+            while awaited := {self._pipes[rank]: rank for rank in ranks if rank not in results}:
+                ready = multiprocessing.connection.wait(awaited, deadline - time.monotonic())
+                assert ready, f"the ranks {list(awaited.values())} hang"
+                results[awaited[ready[0]]], failure = ready[0].recv()
+                assert not failure, f"rank {awaited[ready[0]]} failed:\n{failure}"
         except BaseException:
             self.close()
             raise
-        return results
+        return [results[rank] for rank in ranks]
 
     def __enter__(self):
         return self

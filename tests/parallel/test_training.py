@@ -1,5 +1,7 @@
 """Real schedules and checkpoints, in float64, against one process that uses no loader."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +18,8 @@ from tests.parallel.ranks import topology_of
 
 VOCAB_SIZE, WIDTH, NUM_LAYERS, SEQ_LEN = 50, 8, 8, 8
 MICRO_BATCH_SIZE, SCHEDULE_MICROS, NUM_STEPS = 2, 4, 5
-UNSCALED = {"scale_grads": False} if torch.__version__ >= "2.7" else {}  # 2.6 never scales
+IS_TORCH_2_6 = torch.__version__.startswith("2.6.")
+UNSCALED = {} if IS_TORCH_2_6 else {"scale_grads": False}
 
 
 class Layer(nn.Module):
@@ -49,7 +52,7 @@ class Stage(nn.ModuleDict):
             assert cu_seqlens[0].unique().tolist() == [*starts, position_ids.numel()]
         for layer in self.values():
             x = layer(x, segment_ids, position_ids)
-        return x
+        return x.clone()  # torch 2.6 refuses a view as a stage's output
 
 
 def summed_loss(logits, targets):
@@ -78,7 +81,19 @@ def train_alone(stream):
     return history
 
 
+def mend_torch_2_6():
+    """Its schedules keep only the last of a batch of transfers, and then gloo cancels the others."""
+
+    def batch_p2p(operations, desc=None):
+        works = dist.batch_isend_irecv(operations) if operations else []
+        return SimpleNamespace(wait=lambda: [works.pop().wait() for _ in list(works)]) if works else None
+
+    pipelining.schedules._batch_p2p = batch_p2p  # noqa: SLF001
+
+
 def train_in_parallel(stream, layout, schedule_name, end_step, save=None, load=None):
+    if IS_TORCH_2_6:
+        mend_torch_2_6()
     topology = topology_of(**layout)
     rank, size = topology.pp_rank, topology.pp_size
     indices = {
@@ -155,6 +170,8 @@ def assert_agree(histories, expected, steps):
     ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleaved1F1B", "ScheduleZBVZeroBubble"],
 )
 def test_losses_and_gradients_equal_those_of_one_process(ranks, stream, layout, schedule):
+    if IS_TORCH_2_6 and "ZBV" in schedule:
+        pytest.skip("torch 2.6 cannot infer the shapes of stages that are laid out in a V")
     histories = ranks.run(train_in_parallel, stream, layout, schedule, NUM_STEPS)
     assert_agree(histories, train_alone(stream), range(NUM_STEPS))
 

@@ -148,5 +148,8 @@ def _decoding_rates(milliseconds: int, turns: int, num_steps: int, topology: Top
         return len(seen) / seconds
 
     # Stage 0 is spared the sending, so each rank may time that side by itself.
-    loads = {"TransposedLoader": transposed, "stage 0 alone": lambda: _decoded(milliseconds, numbers)}
+    loads = {
+        "TransposedLoader": transposed,
+        "stage 0 alone": lambda: _decoded(milliseconds, numbers),
+    }
     return in_turns(loads, turns, rate)
