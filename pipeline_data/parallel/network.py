@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -47,13 +48,32 @@ def _listen(keys: "_OwnKeys", rank: int, size: int) -> tuple[Any, Sequence[str]]
     choice = interfaces.choose(own, hosts)
     device, fault = None, ""
     try:
-        device = _torch_internals.gloo_device(choice.interface, choice.address)
+        with _new_threads_do_not_preempt():
+            device = _torch_internals.gloo_device(choice.interface, choice.address)
     except RuntimeError as error:
         fault = f"PP rank {rank} cannot listen there: {error}"
     choices, faults = zip(*keys.gather("choice", rank, size, [str(choice), fault]), strict=True)
     if any(faults):
         raise _unconnected(rank, choices, " ".join(filter(None, faults)))
     return device, choices
+
+
+@contextlib.contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """A send wakes gloo's thread while the sender holds a lock, on which that thread then spins.
+
+    If it has taken the sender's core, it spins for a whole time slice. A batch thread takes none.
+    """
+    is_changed = False
+    with contextlib.suppress(OSError):  # some sandboxes forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_changed = True
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _unconnected(rank: int, choices: Sequence[str], cause: str) -> ExchangeError:

@@ -86,7 +86,11 @@ def mend_torch_2_6():
 
     def batch_p2p(operations, desc=None):
         works = dist.batch_isend_irecv(operations) if operations else []
-        return SimpleNamespace(wait=lambda: [works.pop().wait() for _ in list(works)]) if works else None
+        return (
+            SimpleNamespace(wait=lambda: [works.pop().wait() for _ in list(works)])
+            if works
+            else None
+        )
 
     pipelining.schedules._batch_p2p = batch_p2p  # noqa: SLF001
 

@@ -429,3 +429,20 @@ def test_a_bad_argument_is_refused_at_once(options, error):
         TransposedLoader(
             **{"owned_micro_batches": [], "topology": None, "micro_batch_num": 1} | options
         )
+
+
+def run_out_on_rank_0_only(prefetch):
+    numbers = iter(range(2 if dist.get_rank() == 0 else 10))
+    source = ({"n": time.sleep(0.02) or number} for number in numbers)
+    with TransposedLoader(
+        source, topology_of(pp=4), micro_batch_num=4, prefetch=prefetch
+    ) as loader:
+        return len(list(loader)), next(numbers, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prefetch", "next_number"), [(0, 3), (2, 4)])
+def test_where_a_pass_that_is_cut_short_leaves_the_iterable_is_no_matter_of_chance(
+    ranks, prefetch, next_number
+):
+    assert ranks.run(run_out_on_rank_0_only, prefetch) == [(2, None), *[(2, next_number)] * 3]
