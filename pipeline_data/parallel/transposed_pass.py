@@ -109,8 +109,7 @@ class Pass:
             if own is not None and self.feeder:
                 # Let the draw that has begun finish, so that chance does not decide where the
                 # iterable is left.
-                with contextlib.suppress(Exception):
-                    self._next_drawn()
+                self.feeder.wait(None)
             return None
         tensors: list[torch.Tensor] = []
 

@@ -82,7 +82,7 @@ def train_alone(stream):
 
 
 def mend_torch_2_6():
-    """Its schedules keep only the last of a batch of transfers, and then gloo cancels the others."""
+    """Its schedules keep only the last of a batch of transfers, so gloo cancels the others."""
 
     def batch_p2p(operations, desc=None):
         works = dist.batch_isend_irecv(operations) if operations else []
