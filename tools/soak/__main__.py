@@ -13,7 +13,7 @@ from pathlib import Path
 
 from . import faults
 
-_FAULTS = ("kills", "stops", "pauses", "interrupts", "saves", "read errors")
+_FAULTS = ("kills", "stops", "pauses", "interrupts", "saves", "read errors", "touches", "outages", "bad answers")
 _PROGRESS_SECONDS = 30
 
 
@@ -47,12 +47,14 @@ def _parsed_arguments() -> argparse.Namespace:
 
 
 def _soak(arguments: argparse.Namespace, folder: Path) -> int:
-    from .jobs import Jobs  # only now, because it imports torch
+    from .jobs import HAS_OBJECT_STORAGE, Jobs  # only now, because it imports torch
     from .ranks import Failure
 
     seconds = 60 * (arguments.minutes or (math.inf if arguments.faults else 5))
     wanted = arguments.faults or math.inf
     print(f"Soaking with --seed {arguments.seed}.", flush=True)
+    if not HAS_OBJECT_STORAGE:
+        print("Object storage is left out, because obstore or botocore is not installed.")
     totals, start_time, num_lines = Counter[str](), time.monotonic(), 0
     try:
         with Jobs(arguments.seed, arguments.jobs, folder) as jobs:

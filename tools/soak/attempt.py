@@ -1,6 +1,8 @@
 """The life of one set of ranks: they resume, train through passing faults, and are struck down."""
 
+import shutil
 import signal
+from pathlib import Path
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,7 +11,7 @@ from typing import Any
 
 from .faults import ReadErrors, Signal
 from .ranks import Failure, Ranks
-from .scenario import Layout, Setup, random_setups
+from .scenario import Layout, Scenario, Setup, random_setups
 from .trainer import Report, State
 
 _PATIENT_SECONDS = 60  # a `timeout` that must never run out
@@ -20,12 +22,13 @@ class Attempt:
     """`checkpoints` are the run's, and are added to. The last is where the run stands."""
 
     def __init__(
-        self, random: Random, ranks: Ranks, layout: Layout, checkpoints: list[State]
+        self, random: Random, ranks: Ranks, scenario: Scenario, layout: Layout, checkpoints: list[State]
     ) -> None:
         self.counts = Counter[str]()
         self.diary: list[str] = []
         self._random, self._ranks, self._layout = random, ranks, layout
         self._checkpoints, self._all = checkpoints, range(layout.size)
+        self._scenario = scenario
         self._setups: list[Setup] = []
 
     def run(self) -> None:
@@ -38,6 +41,8 @@ class Attempt:
             self._reopen: 0.5,
             self._validate: 0.2,
         }
+        if not self._scenario.is_remote:
+            events |= {self._touch_a_file: 0.5, self._take_the_folder_away: 0.5}
         self._reopen()
         count = self._random.randint(2, 10)
         for event in self._random.choices(list(events), list(events.values()), k=count):
@@ -59,6 +64,25 @@ class Attempt:
             time.sleep(self._random.uniform(0, 0.1))
             self._ranks.signal(victim, signal.SIGCONT)
             self.counts["pauses"] += 1
+        self._finish_training()
+
+    def _touch_a_file(self) -> None:
+        """Or put a copy in its place, as a restore does."""
+        self._start_training(None)
+        path = self._random.choice(sorted(self._scenario.folder.glob("train*/*/*")))
+        if self._random.random() < 0.5:
+            path.touch()
+        else:
+            Path(shutil.copy(path, self._scenario.folder / "copy")).replace(path)
+        self.counts["touches"] += 1
+        self._finish_training()
+
+    def _take_the_folder_away(self) -> None:
+        away = (self._scenario.folder / "train").rename(self._scenario.folder / "away")
+        self._start_training(None)
+        time.sleep(self._random.uniform(0, 0.1))
+        away.rename(self._scenario.folder / "train")
+        self.counts["outages"] += 1
         self._finish_training()
 
     def _interrupt(self) -> None:
@@ -133,7 +157,7 @@ class Attempt:
     def _call(self, method: str, arguments_of: Callable[[int], list[Any]]) -> None:
         """On every rank, and on some while their storage stumbles."""
         for rank in self._all:
-            errors = ReadErrors.random(self._random) if self._random.random() < READ else None
+            errors = ReadErrors.random(self._random) if self._random.random() < 0.6 else None
             arguments = [a["step"] if isinstance(a, dict) else a for a in arguments_of(rank)]
             self.diary.append(f"rank {rank}: {method} {arguments} {errors or ''}")
             self._ranks.call(rank, method, arguments_of(rank), errors)
@@ -142,9 +166,12 @@ class Attempt:
         reports = [self._ranks.report(rank) for rank in ranks]
         for report in reports:
             self.counts.update(report.counts)
+        deal = set().union(*(report.deal for report in reports))
+        rows, places = {entry[:2] for entry in deal}, {(entry[0], *entry[2:]) for entry in deal}
+        if not len(deal) == len(rows) == len(places):
+            raise Failure(f"The ranks disagree on who gets which row: {sorted(deal)}")
         if not may_err and (errors := [report.error for report in reports if report.error]):
             raise Failure("An error without a cause: " + "\n".join(errors))
         return reports
 
 
-READ = 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib.util
 import itertools
 import os
 import signal
@@ -14,15 +15,17 @@ from pathlib import Path
 from random import Random
 from typing import Any, Self
 
-import torch.distributed as dist
 
 from .attempt import Attempt
 from .ranks import FORK, Failure, Ranks
-from .reference import specification
+from .rows import Rows
+from .hosts import Servers, servers
 from .scenario import random_layout, random_scenario
-from .trainer import State
+from .trainer import Run, State
 
-_MOST_ATTEMPTS = 8  # of one recipe
+_MOST_ATTEMPTS = 6  # of one recipe
+
+HAS_OBJECT_STORAGE = all(map(importlib.util.find_spec, ["obstore", "botocore"]))
 
 
 class Jobs:
@@ -32,7 +35,8 @@ class Jobs:
     """
 
     def __init__(self, seed: int, count: int, folder: Path) -> None:
-        specification()
+        if HAS_OBJECT_STORAGE:  # imported once for all ranks
+            importlib.import_module("pipeline_data.storage.remote_clients")
         gc.freeze()  # or each rank's collector would copy all of torch's pages
         self._is_over = FORK.Event()
         self._pipes: list[Any] = []
@@ -72,40 +76,33 @@ class Jobs:
 
 def _job(pipe: Connection, is_over: Any, name: str, folder: Path) -> None:
     os.setpgid(0, 0)  # so that all its ranks can be ended at once
-    port_pipe, their_end = FORK.Pipe()
-    FORK.Process(target=_host_store, args=[their_end], daemon=True).start()
-    port = port_pipe.recv()
     try:
-        for number in itertools.count():
-            with tempfile.TemporaryDirectory(dir=folder) as corpus:
-                for counts in _run(f"{name}/{number}", Path(corpus), port):
-                    pipe.send(counts)
-                    if is_over.is_set():
-                        pipe.send(None)
-                        return
+        with servers(folder) as own:
+            for number in itertools.count():
+                with tempfile.TemporaryDirectory(dir=folder) as corpus:
+                    for counts in _run(f"{name}/{number}", Path(corpus), own):
+                        pipe.send(counts)
+                        if is_over.is_set():
+                            pipe.send(None)
+                            return
     except Exception:
         pipe.send(traceback.format_exc())
 
 
-def _host_store(pipe: Connection) -> None:
-    """In a process of its own, because one that forks must have no threads."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    pipe.send(store.port)
-    signal.pause()
-
-
-def _run(name: str, folder: Path, port: int) -> Iterator[Counter[str]]:
+def _run(name: str, folder: Path, own: Servers) -> Iterator[Counter[str]]:
     random = Random(name)
-    scenario, checkpoints = random_scenario(random, folder), list[State]()
-    for number in range(_MOST_ATTEMPTS):
+    is_remote = random.random() < 0.15 and HAS_OBJECT_STORAGE
+    scenario, checkpoints = random_scenario(random, folder, is_remote=is_remote), list[State]()
+    run = Run(scenario.recipe, Rows(scenario, "train"), Rows(scenario, "validation"))
+    for number in range(_MOST_ATTEMPTS // (1 + is_remote)):
         random = Random(f"{name}/{number}")
         layout = random_layout(random)
-        with Ranks((port, f"{name}/{number}"), layout, scenario) as ranks:
-            attempt = Attempt(random, ranks, layout, checkpoints)
+        with Ranks((own.store_port, f"{name}/{number}"), layout, run) as ranks:
+            attempt = Attempt(random, ranks, scenario, layout, checkpoints)
             try:
                 attempt.run()
             except Failure as failure:
                 story = [f"Attempt {name}/{number}", scenario.recipe, layout, *attempt.diary]
                 failure.add_note("\n".join(map(str, story)))
                 raise
-        yield attempt.counts + Counter(recipes=number == 0)
+        yield attempt.counts + Counter({"recipes": number == 0, "bad answers": own.take_count()})

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from . import trainer
 from .faults import ReadErrors
-from .scenario import Layout, Scenario
-from .trainer import Report
+from .scenario import Layout
+from .trainer import Report, Run
 
 FORK = multiprocessing.get_context("fork")
 HANG_SECONDS = 90
@@ -22,11 +22,11 @@ class Failure(Exception):
 
 
 class Ranks:
-    def __init__(self, store: tuple[int, str], layout: Layout, scenario: Scenario) -> None:
+    def __init__(self, store: tuple[int, str], layout: Layout, run: Run) -> None:
         self._pipes, self._processes = [], []
         for rank in range(layout.size):
             pipe, their_end = FORK.Pipe()
-            arguments = their_end, store, rank, layout, scenario
+            arguments = their_end, store, rank, layout, run
             self._processes.append(FORK.Process(target=trainer.serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(pipe)

@@ -1,4 +1,4 @@
-"""Random corpora, recipes and layouts. A new feature gets a line here, and one in reference.py."""
+"""Random corpora, recipes and layouts. A new feature gets a line here, and one in rows.py."""
 
 import itertools
 import math
@@ -18,6 +18,8 @@ FIELDS = ("input_ids", "targets", "segment_ids", "position_ids")
 ROWS = 24  # every batch size is a multiple, so that every layout divides it
 
 _MOST_RANKS = 4
+_SEQ_LENS = (24, 48, 72, 96)  # every CP size cuts these
+_MAX_SEQ_LEN = 288  # a multiple of all of them
 
 
 class File(NamedTuple):
@@ -25,12 +27,15 @@ class File(NamedTuple):
 
     tokens: NDArray[np.int64]
     ends: list[int]  # of its documents
+    mask: NDArray[np.bool_] | None  # true where a token is a target
 
 
 @dataclass(frozen=True)
 class Scenario:
     recipe: Recipe
     files: dict[str, dict[str, list[File]]]  # by split and source
+    folder: Path
+    is_remote: bool  # the folder is read as a bucket
 
 
 class Layout(NamedTuple):
@@ -51,35 +56,33 @@ class Setup(NamedTuple):
     way: str  # "steps", "micro_batches" or "serve"
 
 
-def random_scenario(random: Random, folder: Path) -> Scenario:
-    seq_len = random.choice([24, 48, 96])  # every CP size cuts these
-    opens = random.random() < 0.25  # the delimiter opens documents
+def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenario:
+    settings = _random_settings(random)
+    opens = "bos_token_id" in settings
+    has_delimiter = opens or "eot_token_id" in settings
     names = random.sample(["web", "code", "math", "книги"], random.randint(1, 3))
     has_weights = random.random() < 0.7
+    root = f"s3://{folder.name}" if is_remote else str(folder)
     sources, files = [], dict[str, dict[str, list[File]]](train={}, validation={})
     for name in names:
-        options: dict[str, Any] = {"dtype": random.choice(["uint16", "uint32"])}
-        kind = random.choice(["npy", "raw", "megatron"])
-        for split, count in {"train": random.randint(1, 4), "validation": 1}.items():
-            files[split][name] = [_random_file(random, seq_len, opens) for _ in range(count)]
+        kind, is_masked = random.choice(["npy", "raw", "megatron"]), random.random() < 0.3
+        options = _random_rows(random) if has_delimiter or kind == "megatron" else {}
+        options["dtype"] = random.choice(["uint16", "uint32"])
+        options["weight"] = random.choice([1, 2, 7, 0.3]) if has_weights else None
+        for split, key, count in [("train", "", random.randint(1, 3)), ("validation", "validation_", 1)]:
+            files[split][name] = [_random_file(random, split, opens, is_masked) for _ in range(count)]
             for number, file in enumerate(files[split][name]):
                 _write(folder / split / name / str(number), file, kind, options["dtype"])
-        options["weight"] = random.choice([1, 2, 7, 0.3]) if has_weights else None
-        options["validation_paths"] = folder / "validation" / name
-        sources.append(Source(name, folder / "train" / name, **options))
-    settings: dict[str, Any] = {"global_batch_size": ROWS * random.randint(1, 2)}
-    if random.random() < 0.8:
-        settings["bos_token_id" if opens else "eot_token_id"] = DELIMITER
-        settings["ignore_boundary_targets"] = random.random() < 0.5
-    if has_ramp := random.random() < 0.25:
-        ramp = {"start": ROWS, "increment": ROWS, "samples": random.randint(100, 2000)}
-        settings |= {"global_batch_size": 3 * ROWS, "batch_size_ramp": ramp}
-    starts = sorted(random.sample(range(100 if has_ramp else 1, 200), random.randint(0, 4)))
+                _write_mask(folder / f"{split}-masks" / name / f"{number}.npy", file)
+            options[f"{key}paths"] = f"{root}/{split}/{name}/"
+            if is_masked:
+                masks = [f"{root}/{split}-masks/{name}/{number}.npy" for number in range(count)]
+                options[f"{key}loss_mask_paths"] = masks
+        sources.append(Source(name, **options))
+    first_start = 50 if "batch_size_ramp" in settings else 1  # a ramp must be over by then
+    starts = sorted(random.sample(range(first_start, 100), random.randint(0, 5)))
     phases = [_random_phase(random, start, names) for start in starts]
-    recipe = Recipe(
-        sources, seq_len=seq_len, seed=random.getrandbits(32), phases=phases, **settings
-    )
-    return Scenario(recipe, files)
+    return Scenario(Recipe(sources, phases=phases, **settings), files, folder, is_remote)
 
 
 def random_layout(random: Random) -> Layout:
@@ -98,6 +101,7 @@ def random_setups(random: Random, layout: Layout, timeout: float) -> list[Setup]
         "ownership": random.choice(["full", "full", "min", "replicated"]),
         "context_layout": random.choice(["zigzag", "contiguous", "whole"]),
         "max_segments": random.choice([None, None, 700]),
+        "balance": random.random() < 0.3,
         "timeout": timeout,
     }
     way = random.choice(["steps", "micro_batches"])
@@ -114,23 +118,59 @@ def random_setups(random: Random, layout: Layout, timeout: float) -> list[Setup]
     return setups
 
 
+def _random_settings(random: Random) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "seq_len": random.choice(_SEQ_LENS),
+        "max_seq_len": random.choice([None, None, _MAX_SEQ_LEN]),
+        "global_batch_size": ROWS,
+        "seed": random.getrandbits(32),
+    }
+    if random.random() < 0.8:
+        settings[random.choice(["eot_token_id", "eot_token_id", "bos_token_id"])] = DELIMITER
+        settings["ignore_boundary_targets"] = random.random() < 0.5
+    if random.random() < 0.2:
+        ramp = {"start": ROWS, "increment": ROWS, "samples": random.randint(100, 1000)}
+        settings |= {"global_batch_size": 2 * ROWS, "batch_size_ramp": ramp}
+    return settings
+
+
+def _random_rows(random: Random) -> dict[str, Any]:
+    """How a source whose documents can be found is cut into rows."""
+    whole = {
+        "packing": "whole",
+        "overlong": random.choice(["split", "truncate", "drop"]),
+        "pad_to_multiple": random.choice([1, 1, 4]),
+    }
+    kinds: list[dict[str, Any]] = [{}, {}, {"boundaries": "index"}, {"packing": "best_fit"}, whole]
+    return random.choice(kinds)
+
+
 def _random_phase(random: Random, start_step: int, names: list[str]) -> Phase:
     drawn = random.sample(names, random.randint(1, len(names)))
     changes: list[tuple[str, Any]] = [
         ("weights", {name: random.randint(1, 9) for name in drawn}),
-        ("global_batch_size", ROWS * random.randint(1, 3)),
+        ("global_batch_size", ROWS * random.randint(1, 2)),
+        ("seq_len", random.choice(_SEQ_LENS)),
         ("skip_steps", random.randint(1, 5)),
     ]
     return Phase(start_step, **dict(random.sample(changes, random.randint(1, len(changes)))))
 
 
-def _random_file(random: Random, seq_len: int, opens: bool) -> File:
+def _random_file(random: Random, split: str, opens: bool, is_masked: bool) -> File:
     generator = np.random.default_rng(random.getrandbits(32))
-    mean_length, size = random.choice([4, 30, 150]), seq_len * random.choice([10, 40, 600])
-    ends = np.cumsum(1 + generator.geometric(1 / mean_length, size // mean_length + 5))
+    # Small files are read many times over, and large ones have several groups to pack.
+    sizes = [(1000, 4), (1000, 30), (4000, 10), (4000, 150), (20_000, 30), (60_000, 150)]
+    size, mean_length = random.choice(sizes if split == "train" else sizes[:2])
+    ends = np.cumsum([5, *1 + generator.geometric(1 / mean_length, size // mean_length)])
     tokens = generator.integers(1, 50_000, ends[-1])
     tokens[[0, *ends[:-1]] if opens else ends - 1] = DELIMITER
-    return File(tokens, ends.tolist())
+    return File(tokens, ends.tolist(), generator.random(len(tokens)) < 0.7 if is_masked else None)
+
+
+def _write_mask(path: Path, file: File) -> None:
+    if file.mask is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, file.mask)
 
 
 def _write(prefix: Path, file: File, kind: str, dtype: str) -> None:

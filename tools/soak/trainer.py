@@ -2,25 +2,34 @@
 
 import faulthandler
 import itertools
+import logging
 import signal
+import warnings
 import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from pipeline_data import ExchangeError, PipelineLoader, StepBatch, TokenStream, Topology
+from pipeline_data import ExchangeError, PipelineLoader, Recipe, StepBatch, TokenStream, Topology
 
 from . import faults
-from .reference import Reference, WrongBatch
-from .scenario import Layout, Scenario, Setup
+from .comparison import Wrong, check
+from .rows import Rows
+from .scenario import Layout, Setup
 
 State = dict[str, Any]
+
+
+class Run(NamedTuple):
+    recipe: Recipe
+    training: Rows
+    validation: Rows
 
 
 @dataclass
@@ -29,21 +38,25 @@ class Report:
 
     counts: Counter[str] = field(default_factory=Counter)
     state: State | None = None
+    # For each row that it got: the step, the row, the DP rank, and the row's place on that rank.
+    deal: set[tuple[int, int, int, int]] = field(default_factory=set)
     error: str = ""  # an `ExchangeError`, which is right if another rank has had a fault
     failure: str = ""  # never right
 
 
 def serve(
-    pipe: Connection, store: tuple[int, str], rank: int, layout: Layout, scenario: Scenario
+    pipe: Connection, store: tuple[int, str], rank: int, layout: Layout, run: Run
 ) -> None:
     """Join the job, then run the calls of `Trainer`'s methods that come through `pipe`."""
     faulthandler.register(signal.SIGUSR1)
+    logging.disable(logging.WARNING)  # of retries and slow steps
+    warnings.filterwarnings("ignore", module="pipeline_data")
     port, prefix = store
     keys = dist.PrefixStore(prefix, dist.TCPStore("127.0.0.1", port))
     dist.init_process_group("gloo", store=keys, rank=rank, world_size=layout.size)
     sizes = {name: size for name, size in layout._asdict().items() if size > 1} or {"dp": 1}
     mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    trainer = Trainer(scenario, Topology.from_mesh(mesh))
+    trainer = Trainer(run, Topology.from_mesh(mesh))
     while True:
         method, arguments, read_errors = pipe.recv()
         report = trainer.report = Report()
@@ -60,10 +73,9 @@ def serve(
 
 
 class Trainer:
-    def __init__(self, scenario: Scenario, topology: Topology) -> None:
+    def __init__(self, run: Run, topology: Topology) -> None:
         self.report = Report()
-        self._scenario, self._topology = scenario, topology
-        self._reference = Reference(scenario, "train")
+        self._run, self._topology = run, topology
         self._loader: PipelineLoader | None = None
         self._step = 0
         self._taken: list[StepBatch] = []
@@ -76,7 +88,7 @@ class Trainer:
         """Make a new stream and a new loader."""
         self.close()
         self._setup, self._step = setup, 0
-        stream = TokenStream(self._scenario.recipe)
+        stream = TokenStream(self._run.recipe)
         self._loader = loader = PipelineLoader(stream, self._topology, **setup.options)
         if state:
             self.load(state)
@@ -106,7 +118,7 @@ class Trainer:
             self.report.counts["interrupts"] += 1
         else:
             if self._was_interrupted:
-                raise WrongBatch("A Ctrl-C was swallowed.")
+                raise Wrong("A Ctrl-C was swallowed.")
         finally:
             if fault:
                 fault.cancel()
@@ -114,16 +126,15 @@ class Trainer:
 
     def validate(self) -> None:
         """One pass, with a second loader, while the first goes on prefetching."""
-        reference = Reference(self._scenario, "validation")
+        reference = self._run.validation
         stream, options = (
-            TokenStream(self._scenario.recipe, split="validation"),
+            TokenStream(self._run.recipe, split="validation"),
             self._setup.options,
         )
         with PipelineLoader(stream, self._topology, **options) as loader:
             for step, batch in zip(range(reference.num_steps or 0), loader, strict=True):
                 micros = range(self._num_micros(reference, step))
-                reference.check(batch, step, micros, self._topology, options)
-                self.report.counts["batches"] += 1
+                self._compare(batch, reference, step, micros)
 
     def _take(self, fault: faults.Signal | None) -> None:
         assert self._loader
@@ -150,28 +161,35 @@ class Trainer:
             self._step = end_step
             return
         for batch, (step, micros) in zip(self._taken, self._due, strict=False):
-            self._reference.check(batch, step, micros, self._topology, self._setup.options)
-        self.report.counts.update({"batches": len(self._taken), "saves": len(self._saved)})
+            self._compare(batch, self._run.training, step, micros)
+        self.report.counts["saves"] += len(self._saved)
         self.report.state = self._loader.state_dict()
         next_steps = [*(step for step, _ in self._due), end_step]
         for state, num_taken in [*self._saved, (self.report.state, len(self._taken))]:
             if state["step"] != next_steps[num_taken]:
-                raise WrongBatch(f"A state says {state['step']}, not {next_steps[num_taken]}.")
+                raise Wrong(f"A state says {state['step']}, not {next_steps[num_taken]}.")
         self._step, self._taken = self.report.state["step"], []
+
+    def _compare(self, batch: StepBatch, reference: Rows, step: int, micros: range) -> None:
+        check(batch, reference, step, micros, self._topology, self._setup.options)
+        self.report.counts["batches"] += 1
+        first = micros.start * self._setup.options["micro_batch_size"]
+        for index, row in enumerate(batch.rows.tolist(), first):
+            self.report.deal.add((step, row, self._topology.dp_rank, index))
 
     def _parts(self, steps: range) -> Iterator[tuple[int, range]]:
         """The step and the micro-batches of each batch that is due."""
         for step in steps:
-            micros = range(self._num_micros(self._reference, step))
+            micros = range(self._num_micros(self._run.training, step))
             if self._setup.way == "steps":
                 yield step, micros
             else:
                 yield from ((step, range(m, m + 1)) for m in micros)
 
     def _per_step(self) -> int:
-        return self._num_micros(self._reference, self._due[len(self._taken)][0])
+        return self._num_micros(self._run.training, self._due[len(self._taken)][0])
 
-    def _num_micros(self, reference: Reference, step: int) -> int:
+    def _num_micros(self, reference: Rows, step: int) -> int:
         rows = reference.batch_size(step) // self._topology.dp_size
         return int(rows // self._setup.options["micro_batch_size"])
 
