@@ -12,7 +12,9 @@ Advance = Callable[[int], object]
 _THREADS = 8  # shared storage answers several requests in about the time of one
 
 
-def run_jobs(work: Callable[[Job, Advance], Result], jobs: Sequence[Job], bar: Advance) -> list[Result]:
+def run_jobs(
+    work: Callable[[Job, Advance], Result], jobs: Sequence[Job], bar: Advance
+) -> list[Result]:
     lock, is_over = threading.Lock(), threading.Event()
 
     def advance(amount: int) -> None:

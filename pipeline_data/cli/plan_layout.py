@@ -80,7 +80,9 @@ def _balance(stream: TokenStream, steps: int, dp_size: int, micro_batch_size: in
             except TokenFileError:  # some source has no document ends
                 continue
             plain = balance.in_plain_order(num_rows, dp_size, micro_batch_size)
-            slowest = [balance.slowest(row_costs, h) for h in (plain, balance.deal(row_costs, dp_size))]
+            slowest = [
+                balance.slowest(row_costs, h) for h in (plain, balance.deal(row_costs, dp_size))
+            ]
             rest = _COST_OF_A_TOKEN * era.seq_len * num_rows
             totals += [*slowest, row_costs.sum() / dp_size, rest / dp_size]
         without, balanced, mean, rest = totals.tolist()

@@ -24,7 +24,9 @@ def phase_reports(stream: TokenStream, starts: Collection[int], steps: int) -> l
     return phases
 
 
-def _phase(stream: TokenStream, stretch: Stretch, end_step: int, courses: Sequence[Course]) -> Report:
+def _phase(
+    stream: TokenStream, stretch: Stretch, end_step: int, courses: Sequence[Course]
+) -> Report:
     last = stream.parts.schedule.timeline.stretch_at(end_step - 1)  # another one, on a ramp
     weights = stretch.mix.mixture.weights
     before = stretch.mix.draws_before(stretch.first_sample).tolist()
@@ -52,7 +54,9 @@ def _phase(stream: TokenStream, stretch: Stretch, end_step: int, courses: Sequen
     }
 
 
-def with_all_sources(phases: list[Report], names: Sequence[str], *, always: bool = False) -> list[Report]:
+def with_all_sources(
+    phases: list[Report], names: Sequence[str], *, always: bool = False
+) -> list[Report]:
     """Programs index a phase's sources as they do the recipe's, unless that would be too many."""
     if len(phases) * len(names) > _MOST_ENTRIES and not always:
         return phases

@@ -118,7 +118,11 @@ def row_lines(sources: list[Report]) -> Iterator[str]:
     yield from table(
         ["source", "packing", *shares],
         (
-            [s["name"], s["packing"], *("-" if s[k] is None else f"{s[k]:.2%}" for k in shares.values())]
+            [
+                s["name"],
+                s["packing"],
+                *("-" if s[k] is None else f"{s[k]:.2%}" for k in shares.values()),
+            ]
             for s in sources
         ),
         left=2,

@@ -12,13 +12,15 @@ def plot(report: Report, path: str) -> None:
     if path.rpartition(".")[2].lower() not in formats:
         raise CommandError(f"--plot needs a name that ends in .png, .svg or .pdf, not {path}.")
     mix, passes = figure.subplots(2, 1, sharex=True)
-    phases = with_all_sources(report["phases"], [source["name"] for source in report["sources"]], always=True)
+    phases = with_all_sources(
+        report["phases"], [source["name"] for source in report["sources"]], always=True
+    )
     names = [escape(source["name"]).replace("$", r"\$") for source in report["sources"]]
     # Within a phase both are straight lines, so its two ends are all that is needed.
     steps = [float(phase[key]) for phase in phases for key in ("start_step", "end_step")]
 
     def curves(*keys: str) -> list[list[float]]:
-        return [[p["sources"][i][k] for p in phases for k in keys] for i in range(len(names))]  
+        return [[p["sources"][i][k] for p in phases for k in keys] for i in range(len(names))]
 
     colors = import_extra("matplotlib", "--plot").colormaps["tab20"].colors
     colors = [*colors[::2], *colors[1::2]] * len(names)

@@ -45,7 +45,11 @@ def blocks_to_read(num_tokens: int, full: bool) -> list[range]:
 
 
 def scan(
-    file: TokenFile, ends: DocumentEnds | None, blocks: list[range], expected: Expectations, advance: Callable[[int], object]
+    file: TokenFile,
+    ends: DocumentEnds | None,
+    blocks: list[range],
+    expected: Expectations,
+    advance: Callable[[int], object],
 ) -> Iterator[Problem]:
     def problem(kind: str, message: str) -> Problem:
         return Problem(kind, str(file.path), f"{file.path} {message}")
@@ -84,7 +88,8 @@ def scan(
             "delimiter",
             f"never has the delimiter {expected.delimiter} in {where}, so its documents run "
             "together. Check the id, and that it was added (Megatron needs --append-eod)."
-            + ' Or give its source boundaries="index".' * bool(ends),
+            + ' Or give its source boundaries="index".'
+            * bool(ends),
         )
     elif agreement and (joined := agreement.joined_documents(where)):
         if expected.follows_index:

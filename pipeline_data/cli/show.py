@@ -39,10 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         "step": step,
         "split": stream.split,
         "global_batch_size": size,
-        "rows": [
-            {"row": row, **_row(stream, step, row, vocabulary_of)}
-            for row in rows
-        ],
+        "rows": [{"row": row, **_row(stream, step, row, vocabulary_of)} for row in rows],
     }
     print_report(report, arguments.json, _lines)
     return 0
@@ -112,11 +109,15 @@ def _row(
     }
 
 
-def _read(stream: TokenStream, plan: Plan, seq_len: int) -> tuple[list[int], list[bool], list[bool]]:
+def _read(
+    stream: TokenStream, plan: Plan, seq_len: int
+) -> tuple[list[int], list[bool], list[bool]]:
     """Not through the stream's reader, which refuses the bad ids that the user may look for."""
     tokens, is_masked = [0] * (seq_len + 1), [False] * (seq_len + 1)
     is_padding, spans = [True] * (seq_len + 1), stream.parts.corpus.spans[plan.source[0]]
-    for file, offset, length, column in zip(plan.file, plan.offset, plan.length, plan.columns(), strict=True):
+    for file, offset, length, column in zip(
+        plan.file, plan.offset, plan.length, plan.columns(), strict=True
+    ):
         span, place = spans[file - spans[0].file_index], slice(column, column + length)
         tokens[place], is_padding[place] = span.file.read(offset, length).tolist(), [False] * length
         if span.mask:
@@ -137,7 +138,10 @@ def _ends_document(stream: TokenStream, plan: Plan, start: int, stop: int) -> bo
     if not stream.recipe.sources[plan.source[0]].is_packed:
         return True
     piece, spans = plan.columns().tolist().index(start), stream.parts.corpus.spans[plan.source[0]]
-    ends, end = spans[plan.file[piece] - spans[0].file_index].ends, plan.offset[piece] + stop - start
+    ends, end = (
+        spans[plan.file[piece] - spans[0].file_index].ends,
+        plan.offset[piece] + stop - start,
+    )
     return bool(ends and ends.last_at_most(end) == end)
 
 
@@ -145,7 +149,9 @@ def _runs(ids: list[int], is_masked: list[bool], vocabulary: Vocabulary | None) 
     """The tokens in runs that are alike: masked or not, and a special token or text."""
     special_tokens = vocabulary.special_tokens if vocabulary else {}
     pairs, runs = zip(ids, is_masked, strict=True), []
-    for (masked, special), run in itertools.groupby(pairs, lambda p: (p[1], p[0] in special_tokens)):
+    for (masked, special), run in itertools.groupby(
+        pairs, lambda p: (p[1], p[0] in special_tokens)
+    ):
         own = [token for token, _ in run]
         if special:
             texts = [special_tokens[token] for token in own]
@@ -182,10 +188,14 @@ def _lines(report: Report) -> Iterator[str]:
             if start in offsets and (len(offsets) > 1 or row["segments"][-1]["padding"]):
                 extent += f", the piece at offset {offsets[start]:,}"
             if padding:
-                extent += ", all padding" if padding == length else f", the last {padding:,} padding"
+                extent += (
+                    ", all padding" if padding == length else f", the last {padding:,} padding"
+                )
             yield f"--- row {row['row']}, segment {number}: {extent}"
             if padding < length:
-                yield from _segment_lines(segment, row["token_ids"][start : start + length - padding])
+                yield from _segment_lines(
+                    segment, row["token_ids"][start : start + length - padding]
+                )
 
 
 def _segment_lines(segment: Report, ids: list[int]) -> list[str]:

@@ -13,7 +13,17 @@ from pathlib import Path
 
 from . import faults
 
-_FAULTS = ("kills", "stops", "pauses", "interrupts", "saves", "read errors", "touches", "outages", "bad answers")
+_FAULTS = (
+    "kills",
+    "stops",
+    "pauses",
+    "interrupts",
+    "saves",
+    "read errors",
+    "touches",
+    "outages",
+    "bad answers",
+)
 _PROGRESS_SECONDS = 30
 
 

@@ -2,10 +2,10 @@
 
 import shutil
 import signal
-from pathlib import Path
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -22,7 +22,12 @@ class Attempt:
     """`checkpoints` are the run's, and are added to. The last is where the run stands."""
 
     def __init__(
-        self, random: Random, ranks: Ranks, scenario: Scenario, layout: Layout, checkpoints: list[State]
+        self,
+        random: Random,
+        ranks: Ranks,
+        scenario: Scenario,
+        layout: Layout,
+        checkpoints: list[State],
     ) -> None:
         self.counts = Counter[str]()
         self.diary: list[str] = []
@@ -110,7 +115,7 @@ class Attempt:
             self._train()
 
     def _reopen(self, timeout: float = _PATIENT_SECONDS) -> None:
-        self._setups = random_setups(self._random, self._layout, timeout)
+        self._setups = random_setups(self._random, self._scenario.recipe, self._layout, timeout)
         state = self._checkpoints[-1] if self._checkpoints else None
         self._call("open", lambda rank: [self._setups[rank], state])
         reports = self._reports(self._all, may_err=timeout < _PATIENT_SECONDS)
@@ -173,5 +178,3 @@ class Attempt:
         if not may_err and (errors := [report.error for report in reports if report.error]):
             raise Failure("An error without a cause: " + "\n".join(errors))
         return reports
-
-

@@ -15,7 +15,12 @@ class Wrong(Exception):
 
 
 def check(
-    batch: StepBatch, rows: Rows, step: int, micros: range, topology: Topology, options: dict[str, Any]
+    batch: StepBatch,
+    rows: Rows,
+    step: int,
+    micros: range,
+    topology: Topology,
+    options: dict[str, Any],
 ) -> None:
     """`batch` must be these micro-batches of the step, for a loader with these `options`.
 

@@ -15,11 +15,10 @@ from pathlib import Path
 from random import Random
 from typing import Any, Self
 
-
 from .attempt import Attempt
+from .hosts import Servers, servers
 from .ranks import FORK, Failure, Ranks
 from .rows import Rows
-from .hosts import Servers, servers
 from .scenario import random_layout, random_scenario
 from .trainer import Run, State
 
@@ -69,8 +68,9 @@ class Jobs:
     def __exit__(self, *_: object) -> None:
         for process in self._processes:
             process.kill()  # first, in case it has not made its process group yet
+            assert process.pid
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid or 0, signal.SIGKILL)
+                os.killpg(process.pid, signal.SIGKILL)
             process.join()
 
 

@@ -49,12 +49,17 @@ class Rows:
         self._files, self._is_training = scenario.files[split], split == "train"
         self._cut = functools.cache(self._cut_anew)
         self._step = functools.lru_cache(32)(self._step_anew)
-        sizes = {n: len(self._cut(n, recipe.seq_len, self._first_unit(n, recipe.seq_len))) for n in self._sources}
+        sizes = {
+            n: len(self._cut(n, recipe.seq_len, self._first_unit(n, recipe.seq_len)))
+            for n in self._sources
+        }
         self._weights: dict[str, Any] = sizes
         self._plan = SimpleNamespace(global_batch_size=recipe.global_batch_size, phases=[])
         self.num_steps: int | None = None
         if self._is_training:
-            self._weights = {n: sizes[n] if s.weight is None else s.weight for n, s in self._sources.items()}
+            self._weights = {
+                n: sizes[n] if s.weight is None else s.weight for n, s in self._sources.items()
+            }
             self._plan.phases = [*_ramp(recipe), *recipe.phases]
             if recipe.batch_size_ramp:
                 self._plan.global_batch_size = recipe.batch_size_ramp["start"]
@@ -106,7 +111,10 @@ class Rows:
             return len(self._cut(name, length, length))
 
         starts, lengths = zip(*self._eras(step), strict=True)
-        draws = [carried[name] + ORDER.counts(tree, first).get(name, 0) for first, _, tree, carried in map(self._timeline, starts)]
+        draws = [
+            carried[name] + ORDER.counts(tree, first).get(name, 0)
+            for first, _, tree, carried in map(self._timeline, starts)
+        ]
         shift, length, unit = 0, 0, 0
         for before, after, seq_len in itertools.zip_longest(draws, draws[1:], lengths):
             if before == after or seq_len == length:
@@ -131,7 +139,9 @@ class Rows:
         source, files = self._sources[name], self._files[name]
         if self._is_packed(name):
             return [row for file in files for row in _packed(source, file, seq_len)]
-        return [row for file in files for row in _windows(self._recipe, source, file, seq_len, unit)]
+        return [
+            row for file in files for row in _windows(self._recipe, source, file, seq_len, unit)
+        ]
 
 
 def _targets_of(file: File) -> NDArray[np.int64]:
@@ -146,7 +156,9 @@ def _windows(recipe: Recipe, source: Source, file: File, seq_len: int, unit: int
     targets = np.where(ends & recipe.ignore_boundary_targets, NO_TARGET, targets)
     opens = np.roll(ends, 1) | (np.arange(len(inputs)) % seq_len == 0)
     size = len(inputs) // unit * unit
-    return list(map(Row, *(array[:size].reshape(-1, seq_len) for array in (inputs, targets, opens))))
+    return list(
+        map(Row, *(array[:size].reshape(-1, seq_len) for array in (inputs, targets, opens)))
+    )
 
 
 def _packed(source: Source, file: File, seq_len: int) -> list[Row]:
@@ -181,4 +193,6 @@ def _ramp(recipe: Recipe) -> list[Any]:
 
 
 def _resize(step: int, size: int) -> SimpleNamespace:
-    return SimpleNamespace(start_step=step, global_batch_size=size, skip_steps=0, weights=None, seq_len=None)
+    return SimpleNamespace(
+        start_step=step, global_batch_size=size, skip_steps=0, weights=None, seq_len=None
+    )

@@ -69,8 +69,13 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
         options = _random_rows(random) if has_delimiter or kind == "megatron" else {}
         options["dtype"] = random.choice(["uint16", "uint32"])
         options["weight"] = random.choice([1, 2, 7, 0.3]) if has_weights else None
-        for split, key, count in [("train", "", random.randint(1, 3)), ("validation", "validation_", 1)]:
-            files[split][name] = [_random_file(random, split, opens, is_masked) for _ in range(count)]
+        for split, key, count in [
+            ("train", "", random.randint(1, 3)),
+            ("validation", "validation_", 1),
+        ]:
+            files[split][name] = [
+                _random_file(random, split, opens, is_masked) for _ in range(count)
+            ]
             for number, file in enumerate(files[split][name]):
                 _write(folder / split / name / str(number), file, kind, options["dtype"])
                 _write_mask(folder / f"{split}-masks" / name / f"{number}.npy", file)
@@ -93,7 +98,7 @@ def random_layout(random: Random) -> Layout:
     return random.choices(possible, weights)[0]
 
 
-def random_setups(random: Random, layout: Layout, timeout: float) -> list[Setup]:
+def random_setups(random: Random, recipe: Recipe, layout: Layout, timeout: float) -> list[Setup]:
     """One for each rank. PP is the outermost dimension."""
     sizes = [size for size in (1, 2, 3, 4, 6) if ROWS % (size * layout.dp) == 0]
     shared: dict[str, Any] = {
@@ -101,7 +106,7 @@ def random_setups(random: Random, layout: Layout, timeout: float) -> list[Setup]
         "ownership": random.choice(["full", "full", "min", "replicated"]),
         "context_layout": random.choice(["zigzag", "contiguous", "whole"]),
         "max_segments": random.choice([None, None, 700]),
-        "balance": random.random() < 0.3,
+        "balance": random.random() < 0.3 and recipe.delimiter is not None,
         "timeout": timeout,
     }
     way = random.choice(["steps", "micro_batches"])

@@ -4,9 +4,9 @@ import faulthandler
 import itertools
 import logging
 import signal
-import warnings
 import time
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -44,9 +44,7 @@ class Report:
     failure: str = ""  # never right
 
 
-def serve(
-    pipe: Connection, store: tuple[int, str], rank: int, layout: Layout, run: Run
-) -> None:
+def serve(pipe: Connection, store: tuple[int, str], rank: int, layout: Layout, run: Run) -> None:
     """Join the job, then run the calls of `Trainer`'s methods that come through `pipe`."""
     faulthandler.register(signal.SIGUSR1)
     logging.disable(logging.WARNING)  # of retries and slow steps
