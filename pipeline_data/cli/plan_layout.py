@@ -83,8 +83,8 @@ def _balance(stream: TokenStream, steps: int, dp_size: int, micro_batch_size: in
             slowest = [
                 balance.slowest(row_costs, h) for h in (plain, balance.deal(row_costs, dp_size))
             ]
-            rest = _COST_OF_A_TOKEN * era.seq_len * num_rows
-            totals += [*slowest, row_costs.sum() / dp_size, rest / dp_size]
+            other_work = _COST_OF_A_TOKEN * era.seq_len * num_rows
+            totals += [*slowest, row_costs.sum() / dp_size, other_work / dp_size]
         without, balanced, mean, rest = totals.tolist()
         if mean:
             reports.append(
