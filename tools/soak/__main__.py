@@ -31,6 +31,7 @@ def main() -> int:
     arguments = _parsed_arguments()
     with tempfile.TemporaryDirectory(prefix="soak-") as folder:
         if faults.is_preloaded():
+            faults.die_with_parent()
             return _soak(arguments, Path(folder))
         variables = {"OMP_NUM_THREADS": "1", "LD_PRELOAD": str(faults.build(Path(folder)))}
         variables |= {"GLOO_SOCKET_IFNAME": "lo", "TORCH_CPP_LOG_LEVEL": "ERROR"}

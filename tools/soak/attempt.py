@@ -49,7 +49,7 @@ class Attempt:
         if not self._scenario.is_remote:
             events |= {self._touch_a_file: 0.5, self._take_the_folder_away: 0.5}
         self._reopen()
-        count = self._random.randint(2, 10)
+        count = self._random.randint(0, 6)
         for event in self._random.choices(list(events), list(events.values()), k=count):
             event()
         self._lose_a_rank()

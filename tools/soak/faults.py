@@ -9,6 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple, Self
 
+_PR_SET_PDEATHSIG = 1
 _END_OF_FILE = 0
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, _END_OF_FILE)
 
@@ -17,6 +18,11 @@ _library = ctypes.CDLL(None)  # all that the process has loaded
 
 def is_preloaded() -> bool:
     return hasattr(_library, "fail_reads")
+
+
+def die_with_parent() -> None:
+    """So that no process is left, however the soak ends."""
+    _library.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def build(folder: Path) -> Path:

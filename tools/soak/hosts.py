@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ..servers.backends import Buckets
 from ..servers.environment import only_loopback
 from ..servers.proxy import FAULTS, AtRandom, Proxy
+from .faults import die_with_parent
 from .ranks import FORK
 
 
@@ -35,6 +36,7 @@ def servers(root: Path) -> Iterator[Servers]:
 
 
 def _serve(pipe: Connection, root: Path) -> None:
+    die_with_parent()
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     proxy = Proxy(Buckets(root))
     proxy.configure(AtRandom(dict.fromkeys(FAULTS, 0.001)), slow_seconds=0.05)

@@ -16,6 +16,7 @@ from random import Random
 from typing import Any, Self
 
 from .attempt import Attempt
+from .faults import die_with_parent
 from .hosts import Servers, servers
 from .ranks import FORK, Failure, Ranks
 from .rows import Rows
@@ -34,8 +35,8 @@ class Jobs:
     """
 
     def __init__(self, seed: int, count: int, folder: Path) -> None:
-        if HAS_OBJECT_STORAGE:  # imported once for all ranks
-            importlib.import_module("pipeline_data.storage.remote_clients")
+        if HAS_OBJECT_STORAGE:  # once for all ranks; obstore itself does not survive a fork
+            importlib.import_module("botocore.session")
         gc.freeze()  # or each rank's collector would copy all of torch's pages
         self._is_over = FORK.Event()
         self._pipes: list[Any] = []
@@ -75,6 +76,7 @@ class Jobs:
 
 
 def _job(pipe: Connection, is_over: Any, name: str, folder: Path) -> None:
+    die_with_parent()
     os.setpgid(0, 0)  # so that all its ranks can be ended at once
     try:
         with servers(folder) as own:

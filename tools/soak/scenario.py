@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 
 from pipeline_data import Phase, Recipe, Source
 
-DELIMITER = 0
 FIELDS = ("input_ids", "targets", "segment_ids", "position_ids")
 ROWS = 24  # every batch size is a multiple, so that every layout divides it
 
+Delimiters = tuple[int | None, int | None]  # eot_token_id and bos_token_id
+
+_DELIMITERS: list[Delimiters] = [(0, None), (0, None), (None, 0), (0, 1), (0, 0), (None, None)]
 _MOST_RANKS = 4
 _SEQ_LENS = (24, 48, 72, 96)  # every CP size cuts these
 _MAX_SEQ_LEN = 288  # a multiple of all of them
@@ -58,8 +60,8 @@ class Setup(NamedTuple):
 
 def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenario:
     settings = _random_settings(random)
-    opens = "bos_token_id" in settings
-    has_delimiter = opens or "eot_token_id" in settings
+    delimiters = settings["eot_token_id"], settings["bos_token_id"]
+    has_delimiter = delimiters != (None, None)
     names = random.sample(["web", "code", "math", "книги"], random.randint(1, 3))
     has_weights = random.random() < 0.7
     root = f"s3://{folder.name}" if is_remote else str(folder)
@@ -74,7 +76,7 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
             ("validation", "validation_", 1),
         ]:
             files[split][name] = [
-                _random_file(random, split, opens, is_masked) for _ in range(count)
+                _random_file(random, split, delimiters, is_masked) for _ in range(count)
             ]
             for number, file in enumerate(files[split][name]):
                 _write(folder / split / name / str(number), file, kind, options["dtype"])
@@ -130,8 +132,8 @@ def _random_settings(random: Random) -> dict[str, Any]:
         "global_batch_size": ROWS,
         "seed": random.getrandbits(32),
     }
-    if random.random() < 0.8:
-        settings[random.choice(["eot_token_id", "eot_token_id", "bos_token_id"])] = DELIMITER
+    settings["eot_token_id"], settings["bos_token_id"] = delimiters = random.choice(_DELIMITERS)
+    if delimiters != (None, None):
         settings["ignore_boundary_targets"] = random.random() < 0.5
     if random.random() < 0.2:
         ramp = {"start": ROWS, "increment": ROWS, "samples": random.randint(100, 1000)}
@@ -161,14 +163,18 @@ def _random_phase(random: Random, start_step: int, names: list[str]) -> Phase:
     return Phase(start_step, **dict(random.sample(changes, random.randint(1, len(changes)))))
 
 
-def _random_file(random: Random, split: str, opens: bool, is_masked: bool) -> File:
+def _random_file(random: Random, split: str, delimiters: Delimiters, is_masked: bool) -> File:
     generator = np.random.default_rng(random.getrandbits(32))
     # Small files are read many times over, and large ones have several groups to pack.
     sizes = [(1000, 4), (1000, 30), (4000, 10), (4000, 150), (20_000, 30), (60_000, 150)]
     size, mean_length = random.choice(sizes if split == "train" else sizes[:2])
-    ends = np.cumsum([5, *1 + generator.geometric(1 / mean_length, size // mean_length)])
-    tokens = generator.integers(1, 50_000, ends[-1])
-    tokens[[0, *ends[:-1]] if opens else ends - 1] = DELIMITER
+    ends = np.cumsum([5, *2 + generator.geometric(1 / mean_length, size // mean_length)])
+    tokens, starts = generator.integers(2, 50_000, ends[-1]), np.array([0, *ends[:-1]])
+    for places, token in zip((ends - 1, starts), delimiters, strict=True):
+        if token is not None:
+            tokens[places] = token
+    if delimiters == (0, 1):  # either alone ends no document
+        tokens[starts + 1] = generator.integers(0, 3, len(starts))
     return File(tokens, ends.tolist(), generator.random(len(tokens)) < 0.7 if is_masked else None)
 
 

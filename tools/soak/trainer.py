@@ -46,6 +46,7 @@ class Report:
 
 def serve(pipe: Connection, store: tuple[int, str], rank: int, layout: Layout, run: Run) -> None:
     """Join the job, then run the calls of `Trainer`'s methods that come through `pipe`."""
+    faults.die_with_parent()
     faulthandler.register(signal.SIGUSR1)
     logging.disable(logging.WARNING)  # of retries and slow steps
     warnings.filterwarnings("ignore", module="pipeline_data")
