@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import threading
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from .layout import HEAD_BYTES, Candidate, Layout, check_integers, check_size
 
 _LONGEST_HEADER_BYTES = 2**14  # NumPy refuses a longer one
 _WITHOUT_MAGIC = re.compile(rb".{10}(..)?\{'descr': '", re.DOTALL)
+# NumPy parses with `ast`, which in Python 3.11 fails at random if two threads use it at once.
+_PARSING = threading.Lock()
 
 
 def parse(candidate: Candidate, *, may_be_bool: bool = False) -> Layout | None:
@@ -22,12 +25,13 @@ def parse(candidate: Candidate, *, may_be_bool: bool = False) -> Layout | None:
     header = io.BytesIO(head)
     try:
         major, _ = np.lib.format.read_magic(header)
-        if major == 1:
-            shape, _, dtype = np.lib.format.read_array_header_1_0(header)
-        elif major in (2, 3):  # they differ in the encoding of field names, which integers lack
-            shape, _, dtype = np.lib.format.read_array_header_2_0(header)
-        else:
-            raise ValueError(f"version {major} is unknown")
+        with _PARSING:
+            if major == 1:
+                shape, _, dtype = np.lib.format.read_array_header_1_0(header)
+            elif major in (2, 3):  # they differ only in the encoding of field names
+                shape, _, dtype = np.lib.format.read_array_header_2_0(header)
+            else:
+                raise ValueError(f"version {major} is unknown")
     except Exception as error:  # NumPy's parser raises ValueError, SyntaxError, TokenError and more
         raise TokenFileError(
             f"{path} has a damaged .npy header ({error}). Copy or write it again."
