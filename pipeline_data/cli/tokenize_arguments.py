@@ -1,9 +1,8 @@
 """The arguments of `tokenize`."""
 
 import argparse
-from collections.abc import Callable
 
-from .argument_types import TOKENIZER, positive
+from .argument_types import TOKENIZER, up_to
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,11 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="make a source of each sub-folder of the inputs",
     )
     add(
-        "--workers", type=_up_to(1024), metavar="N", help="tokenizing threads (default: one a core)"
+        "--workers", type=up_to(1024), metavar="N", help="tokenizing threads (default: one a core)"
     )
     add(
         "--shard-bytes",
-        type=_up_to(10**15),
+        type=up_to(10**15),
         default=10**9,
         metavar="N",
         help="the bytes of input after which a shard ends with its document (default: 1e9)",
@@ -56,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--max-line-bytes",
-        type=_up_to(2**40),
+        type=up_to(2**40),
         metavar="N",
         help="the longest line that is read (default: 256 MiB)",
     )
@@ -71,12 +70,3 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="encode text that spells a special token as that token",
     )
     add("--chat-template", metavar="FILE", help="a Jinja template (default: the tokenizer's own)")
-
-
-def _up_to(limit: int) -> Callable[[str], int]:
-    def bounded(text: str) -> int:
-        if (number := positive(text)) > limit:
-            raise argparse.ArgumentTypeError(f"must be at most {limit:,}, not {text:.40}")
-        return number
-
-    return bounded

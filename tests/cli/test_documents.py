@@ -244,3 +244,10 @@ def test_each_sub_folder_becomes_a_source(cli):
     assert "differs in code-000000" in cli.error(*arguments)
     Path("in/loose.txt").write_text("a")
     assert "loose.txt is in none" in cli.error(*arguments)
+
+
+def test_a_url_is_not_taken_for_a_local_path(cli):
+    write_jsonl("in", ["a"])
+    for given, out in [("in", "x://bucket/out"), ("x://bucket/in", "out")]:
+        assert "local files only" in cli.error("tokenize", given, "--out", out)
+    assert os.listdir() == ["in"]

@@ -6,7 +6,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from pipeline_data import TokenFile
+from pipeline_data import Recipe, TokenFile, TokenStream
 from pipeline_data.cli.manifest import Manifest
 
 from .support import contents, documents_in, masks_in, recipe_in, write_bpe, write_records
@@ -132,3 +132,23 @@ def test_a_mask_appears_before_its_tokens_and_a_rerun_restores_it(cli, monkeypat
     assert contents("out") == whole
     write_records("in", rows(input_ids=IDS, labels=IDS))
     assert "differs in shard-000000" in cli.error(*TOKENIZE, "--shard-bytes", 1)
+
+
+def test_the_recipe_gives_whole_documents_with_their_targets(cli):
+    write_records("in", rows(input_ids=IDS, labels=LABELS))
+    cli.ok(*TOKENIZE)
+    batch = TokenStream(Recipe.from_toml("out/recipe.toml")).batch(0)
+    pairs = zip(batch.input_ids.tolist(), batch.targets.tolist(), strict=True)
+    assert {(*inputs, *targets) for inputs, targets in pairs} == {
+        (5, 6, 70_000, 0, 6, 70_000, -100, -100),
+        (8, 9, 3, 0, 9, -100, -100, -100),
+    }
+    cli.ok("check", "out/recipe.toml", "--full")
+    assert "70000" in cli.ok("show", "out/recipe.toml", "--step", 0)
+
+
+def test_without_a_delimiter_the_recipe_takes_segments_from_the_index(cli):
+    write_records("in", rows(input_ids=[[1, 2, 3], [1, 4]] * 60))
+    cli.ok(*TOKENIZE)
+    batch = TokenStream(Recipe.from_toml("out/recipe.toml")).batch(0)
+    assert ((batch.position_ids == 0) == (batch.input_ids == 1))[:, 1:].all()
