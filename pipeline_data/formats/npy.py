@@ -11,7 +11,7 @@ from ..errors import TokenFileError
 from .layout import HEAD_BYTES, Candidate, Layout, check_integers, check_size
 
 _LONGEST_HEADER_BYTES = 2**14  # NumPy refuses a longer one
-_WITHOUT_MAGIC = re.compile(rb".{10}(..)?\{'descr': '", re.DOTALL)
+_WITHOUT_MAGIC = re.compile(rb".{10,48}?(\{'descr': '|'fortran_order': )", re.DOTALL)
 # NumPy parses with `ast`, which in Python 3.11 fails at random if two threads use it at once.
 _PARSING = threading.Lock()
 
