@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -244,6 +245,36 @@ def take_items(stream):
 def test_items_are_what_megatrons_own_functions_take(ranks, tmp_path):
     columns = ranks.run(take_items, write_recipe(tmp_path))
     assert sorted(columns[0] + columns[1]) == list(range(SEQ_LEN))
+
+
+def rotate_packed_rows(stream):
+    """Megatron's `thd` rotary embedding, on this CP rank's two parts of each document."""
+    from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_thd
+
+    angles = torch.arange(2 * SEQ_LEN).double().reshape(-1, 1, 1, 1).expand(-1, 1, 1, 2) / 10
+    with megatron_on_cpu(cp=2) as state:
+        data = megatron.DataIterators(stream, micro_batch_size=1, packed=True)
+        rank, num_documents = state.get_context_parallel_rank(), 0
+        for _ in range(40):
+            item = next(data.iterators[0])
+            cu_seqlens = megatron.packed_seq_params(item).cu_seqlens_q_padded
+            documents = item["position_ids"][0].split(cu_seqlens.diff().tolist())
+            kept = torch.cat([own.reshape(4, -1)[[rank, 3 - rank]].flatten() for own in documents])
+            vectors = torch.tensor([1.0, 0.0]).double().expand(len(kept), 1, 2)
+            group = state.get_context_parallel_group()
+            rotated = _apply_rotary_pos_emb_thd(vectors, cu_seqlens, angles, cp_group=group)
+            torch.testing.assert_close(rotated[:, 0, 1], (kept.double() / 10).sin())
+            num_documents += len(documents)
+        dist.barrier()
+        data.loader.close()
+    return num_documents
+
+
+def test_megatrons_thd_functions_take_every_packed_micro_batch_under_cp_2(ranks, tmp_path):
+    recipe = write_recipe(tmp_path).recipe
+    options = {"packing": "whole", "overlong": "split", "pad_to_multiple": 4}
+    stream = TokenStream(replace(recipe, sources=[replace(s, **options) for s in recipe.sources]))
+    assert min(ranks.run(rotate_packed_rows, stream)) > 60
 
 
 def misuse(stream):
