@@ -21,7 +21,9 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--quick", action="store_true", help="small sizes and few turns: rough, but under a minute")
     add("--peers", action="store_true", help="install Grain, OLMo-core and megatron-core; run them")
-    add("--only", nargs="+", choices=groups.NAMES, help="run these groups of cases")
+    add(
+        "--only", nargs="+", action="extend", choices=groups.NAMES, help="run these groups of cases"
+    )
     add("--dir", type=Path, help="a folder on the disk to measure, with room for 2 GB")
     add("--json", action="store_true", help="print JSON, with every turn, in place of the tables")
     add("--render", type=Path, metavar="JSON", help="run nothing; put a run into docs/benchmark.md")
@@ -43,7 +45,7 @@ def run(arguments: argparse.Namespace) -> Report:
             skipped=setting.skipped,
         )
         start = time.monotonic()
-        for group in arguments.only or groups.NAMES:
+        for group in dict.fromkeys(arguments.only or groups.NAMES):
             for case in importlib.import_module(f"{groups.__name__}.{group}").cases(setting):
                 print(f"{time.monotonic() - start:4.0f} s  {case.title}", file=sys.stderr)
                 report.cases.append(case)

@@ -1,6 +1,7 @@
 """The yardsticks: NumPy, and the limit. They are told where the windows are for free."""
 
 import ctypes
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from .corpus import EOT, SEQ_LEN
 NUMPY = "NumPy"
 TUNED_NUMPY = "NumPy, tuned"
 LIMIT = "limit"
+LIMIT_IN_C = "limit, its loop in C"
 
 
 class NumPyRows(Contender):
@@ -77,55 +79,75 @@ class _Job(ctypes.Structure):
         ("num_rows", ctypes.c_int64),
         ("window", ctypes.c_void_p),
         ("window_bytes", ctypes.c_int64),
+        ("mask_bytes", ctypes.c_int64),
         ("num_fields", ctypes.c_int64),
         ("fields", ctypes.c_void_p * 4),
         ("row_bytes", ctypes.c_int64 * 4),
+        ("hints", ctypes.c_int64),
+        ("num_threads", ctypes.c_int64),
     )
 
 
 class Limit(Contender):
-    """limit.c, with every file open and every buffer aligned."""
+    """limit.c, with every file open and every buffer aligned. It also reads any masks."""
 
     name = LIMIT
 
-    def __init__(self, work: Work, library: Path) -> None:
+    def __init__(self, work: Work, library: Path, *, hints: bool = False, threads: int = 1) -> None:
         super().__init__(work)
-        self._read_batch = ctypes.CDLL(str(library)).read_batch
+        self.library, self._how = ctypes.CDLL(str(library)), (hints, threads)
+        masks = [Path(f"{path}.loss") for path in work.corpus.paths]
         self._files = [path.open("rb") for path in work.corpus.paths]
-        block = np.empty(work.corpus.window_bytes + 64, np.uint8)
+        self._masks = [path.open("rb") for path in masks if path.exists()]
+        for file in self._files + self._masks:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        block = np.empty(2 * work.corpus.window_bytes + 64, np.uint8)
         self._window = block[-block.ctypes.data % 64 :][: work.corpus.window_bytes]
         out = empty_batch(work.call_rows, SEQ_LEN, work.fields)
         self._outputs = list(self.fields_of(out).values())
 
     def __del__(self) -> None:
-        for file in self._files:
+        for file in self._files + self._masks:
             file.close()
 
     def calls(self, steps: range) -> Iterator[Any]:
         files, offsets = self.work.places(steps).T
         descriptors = np.array([file.fileno() for file in self._files])
+        masks = np.array([file.fileno() for file in self._masks] or [-1] * len(self._files))
         item_bytes = np.dtype(self.work.corpus.dtype).itemsize
-        return self._run(np.column_stack([descriptors[files], offsets * item_bytes]))
-
-    def check(self, steps: range) -> None:
-        size = self.work.call_rows
-        for output in self._outputs:
-            output.fill(-1)
-        last_windows = self.work.windows(steps)[size - 1 :: size]
-        for window, failure in zip(last_windows, self.calls(steps), strict=True):
-            require(not failure and self._window.tobytes() == window.tobytes(), "it misreads")
-        require(not any(output.any() for output in self._outputs), "it leaves outputs unwritten")
-
-    def _run(self, places: NDArray[np.int64]) -> Iterator[int]:
+        places = np.column_stack([descriptors[files], offsets * item_bytes, masks[files], offsets])
         job = _Job(
             places.ctypes.data,
             self.work.call_rows,
             self._window.ctypes.data,
             len(self._window),
+            SEQ_LEN + 1,
             len(self._outputs),
             tuple(output.ctypes.data for output in self._outputs),
             tuple(output.strides[0] for output in self._outputs),
+            *self._how,
         )
-        read_batch, argument = self._read_batch, ctypes.byref(job)
+        return self.run(ctypes.byref(job), places)
+
+    def run(self, job: Any, places: NDArray[np.int64]) -> Iterator[int]:
+        read_batch = self.library.read_batch
         for _ in range(len(places) // self.work.call_rows):
-            yield read_batch(argument)
+            yield read_batch(job)
+
+    def check(self, steps: range) -> None:
+        for output in self._outputs:
+            output.fill(-1)
+        failures, last_window = list(self.calls(steps)), self.work.windows(steps)[-1]
+        require(
+            not any(failures) and self._window.tobytes() == last_window.tobytes(), "it misreads"
+        )
+        require(not any(output.any() for output in self._outputs), "it leaves outputs unwritten")
+
+
+class LimitInC(Limit):
+    """It pays for no call from Python between its batches."""
+
+    name = LIMIT_IN_C
+
+    def run(self, job: Any, places: NDArray[np.int64]) -> Iterator[int]:
+        yield self.library.read_batches(job, ctypes.c_int64(len(places) // self.work.call_rows))

@@ -1,5 +1,6 @@
 """Token files to measure on. Within a document the ids count up, so any slip shows."""
 
+import math
 import os
 import struct
 from collections.abc import Iterator
@@ -38,8 +39,8 @@ class Corpus:
     def window_bytes(self) -> int:
         return (self.seq_len + 1) * np.dtype(self.dtype).itemsize
 
-    def stream(self) -> TokenStream:
-        sources = [Source(path.stem, path) for path in self.paths]
+    def stream(self, **options: Any) -> TokenStream:
+        sources = [Source(path.stem, path, **options) for path in self.paths]
         return TokenStream(
             Recipe(sources, seq_len=self.seq_len, global_batch_size=STEP_ROWS, eot_token_id=EOT)
         )
@@ -72,6 +73,7 @@ def write_corpus(
     dtype: str = "int32",
     seq_len: int = SEQ_LEN,
     document_tokens: int = 900,
+    is_log_normal: bool = False,
 ) -> Corpus:
     """Documents have random lengths, `document_tokens` on average."""
     rng = np.random.default_rng(0)
@@ -79,17 +81,26 @@ def write_corpus(
     ids = np.arange(1, LARGEST_ID + 1, dtype=dtype)
     paths = tuple(folder / f"part-{number:05}.bin" for number in range(num_files))
     for path in paths:
-        lengths = rng.geometric(1 / document_tokens, 2 * num_tokens // document_tokens + 1)
+        count = 2 * num_tokens // document_tokens + 1
+        if is_log_normal:
+            lengths = log_normal_lengths(rng, document_tokens / math.exp(0.5), count)
+        else:
+            lengths = rng.geometric(1 / document_tokens, count)
         ends = np.cumsum(lengths)
         ends = np.append(ends[ends < num_tokens], num_tokens)
         tokens = np.resize(np.roll(ids, rng.integers(LARGEST_ID)), num_tokens)
         tokens[ends - 1] = EOT
         tokens.tofile(path)
-        _write_index(path.with_suffix(".idx"), ends, tokens.dtype)
+        write_index(path.with_suffix(".idx"), ends, tokens.dtype)
     return Corpus(paths, dtype, file_windows, seq_len)
 
 
-def _write_index(path: Path, ends: NDArray[np.int64], dtype: np.dtype[Any]) -> None:
+def log_normal_lengths(rng: np.random.Generator, median: float, count: int) -> NDArray[np.int64]:
+    """With a sigma of 1, so their mean is 1.65 times the median."""
+    return np.ceil(rng.lognormal(math.log(median), 1, count)).astype(np.int64)
+
+
+def write_index(path: Path, ends: NDArray[np.int64], dtype: np.dtype[Any]) -> None:
     code = next(code for code, name in megatron.DTYPES.items() if name == dtype.name)
     lengths = np.diff(ends, prepend=0)
     with path.open("wb") as index:

@@ -1,25 +1,79 @@
 /* The limit of a loader that reads with pread: the same reads, and a memset of the same outputs. */
+#include <fcntl.h>
+#include <pthread.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 typedef struct {
-    const int64_t *places; /* a descriptor and an offset in bytes for each row still to read */
-    int64_t num_rows;      /* of one call */
-    char *window;
-    int64_t window_bytes;
+    int64_t descriptor, offset_bytes;
+    int64_t mask_descriptor, mask_offset; /* the descriptor is -1 without a mask */
+} Place;
+
+typedef struct {
+    const Place *places; /* of the rows still to read */
+    int64_t num_rows;    /* of one call */
+    char *window;        /* with room for a mask after it */
+    int64_t window_bytes, mask_bytes;
     int64_t num_fields;
     char *fields[4];
     int64_t row_bytes[4];
+    int64_t hints;       /* whether to announce all of a call's reads before the first */
+    int64_t num_threads;
 } Job;
 
-/* Returns 0, or -1 after a short read. */
-int read_batch(Job *job) {
-    for (int64_t row = 0; row < job->num_rows; row++, job->places += 2) {
-        if (pread(job->places[0], job->window, job->window_bytes, job->places[1]) != job->window_bytes)
-            return -1;
+typedef struct {
+    const Job *job;
+    int64_t first, stop;
+    char *window;
+    pthread_t thread;
+} Share;
+
+/* Returns NULL, or after a short read something else. */
+static void *read_rows(void *argument) {
+    const Share *share = argument;
+    const Job *job = share->job;
+    for (int64_t row = share->first; job->hints && row < share->stop; row++) {
+        const Place at = job->places[row];
+        posix_fadvise(at.descriptor, at.offset_bytes, job->window_bytes, POSIX_FADV_WILLNEED);
+    }
+    for (int64_t row = share->first; row < share->stop; row++) {
+        const Place at = job->places[row];
+        char *mask = share->window + job->window_bytes;
+        if (pread(at.descriptor, share->window, job->window_bytes, at.offset_bytes) != job->window_bytes)
+            return argument;
+        if (at.mask_descriptor >= 0
+            && pread(at.mask_descriptor, mask, job->mask_bytes, at.mask_offset) != job->mask_bytes)
+            return argument;
         for (int64_t i = 0; i < job->num_fields; i++)
             memset(job->fields[i] + row * job->row_bytes[i], 0, job->row_bytes[i]);
     }
+    return NULL;
+}
+
+/* Returns 0, or -1 after a short read. */
+int read_batch(Job *job) {
+    const int64_t count = job->num_threads, rows = job->num_rows;
+    Share shares[count];
+    for (int64_t i = 0; i < count; i++) {
+        char *window = i == count - 1 ? job->window : malloc(job->window_bytes + job->mask_bytes);
+        shares[i] = (Share){job, rows * i / count, rows * (i + 1) / count, window};
+        if (i < count - 1) pthread_create(&shares[i].thread, NULL, read_rows, &shares[i]);
+    }
+    int has_failed = read_rows(&shares[count - 1]) != NULL;
+    for (int64_t i = 0; i < count - 1; i++) {
+        void *failure;
+        pthread_join(shares[i].thread, &failure);
+        has_failed |= failure != NULL;
+        free(shares[i].window);
+    }
+    job->places += rows;
+    return -has_failed;
+}
+
+int read_batches(Job *job, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        if (read_batch(job)) return -1;
     return 0;
 }

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .checks import Fields
+from .checks import Fields, require
 from .contenders import Contender, Work
 from .corpus import EOT, LARGEST_ID, SEQ_LEN, STEP_ROWS, Corpus
 
@@ -21,7 +21,7 @@ with warnings.catch_warnings(action="ignore"):  # of GPU libraries that they mis
         BlendedMegatronDatasetBuilder,
     )
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-    from olmo_core.data import NumpyFSLDataset
+    from olmo_core.data import LongDocStrategy, NumpyFSLDataset, NumpyPackedFSLDataset
 
 logging.getLogger("megatron").setLevel(logging.ERROR)
 torch.set_num_threads(1)
@@ -106,6 +106,39 @@ class OlmoCore(_Peer):
             np.arange(len(lengths)).repeat(lengths.numpy()) for lengths in result["doc_lens"]
         ]
         return {"input_ids": result["input_ids"], "segment_ids": np.stack(segments)}
+
+
+def olmo_packed_dataset(corpus: Corpus, work_dir: Path) -> Any:
+    """Prepared: it packs each file in a process of its own, and writes the result down."""
+    dataset = NumpyPackedFSLDataset(
+        *map(str, corpus.paths),
+        sequence_length=SEQ_LEN,
+        pad_token_id=LARGEST_ID + 1,
+        eos_token_id=EOT,
+        vocab_size=LARGEST_ID + 2,
+        dtype=np.uint16 if corpus.dtype == "uint16" else np.uint32,
+        generate_doc_lengths=True,
+        long_doc_strategy=LongDocStrategy.fragment,
+    )
+    dataset.work_dir = work_dir
+    dataset.prepare()
+    return dataset
+
+
+class OlmoCorePacked(OlmoCore):
+    def __init__(self, work: Work, work_dir: Path) -> None:
+        self.work, self._dataset = work, olmo_packed_dataset(work.corpus, work_dir)
+        self._order = np.random.default_rng(0).permutation(len(self._dataset)).tolist()
+
+    def check(self, steps: range) -> None:
+        inputs = np.concatenate([batch["input_ids"] for batch in self.calls(steps)])
+        require(inputs.shape == (len(steps) * STEP_ROWS, SEQ_LEN), "it gives another shape")
+        # It does not say where a long document was cut, and a row may have a few such parts.
+        before, after = inputs[:, :-1], inputs[:, 1:]
+        goes_on = (after == before % LARGEST_ID + 1) | (before == EOT) | (after == EOT)
+        require(
+            (goes_on | (after > LARGEST_ID)).mean() > 0.999, "its rows are not text of the corpus"
+        )
 
 
 class MegatronCore(_Peer):

@@ -40,7 +40,7 @@ class Case:
 
         It is taken within each turn, because a shared machine changes its speed between turns.
         """
-        if ours in self.turns and other in self.turns:
+        if ours in self.turns and other in self.turns and all(self.turns[other]):
             ratio = statistics.median(map(operator.truediv, self.turns[ours], self.turns[other]))
             self.targets.append(Target(f"{ours} ÷ {other}", ratio, form, **bound))
         return self

@@ -1,9 +1,18 @@
 """Reading from the disk."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ..baselines import NUMPY, NumPyRows
-from ..contenders import RATE, STREAM, Contender, StreamCalls, check_all, steps_of_turn, work_of
+from ..baselines import LIMIT, NUMPY, Limit, NumPyRows
+from ..contenders import (
+    RATE,
+    STREAM,
+    Contender,
+    StreamCalls,
+    Work,
+    check_all,
+    steps_of_turn,
+    work_of,
+)
 from ..corpus import STEP_ROWS
 from ..results import Case
 from ..setting import Setting
@@ -17,13 +26,15 @@ def cases(setting: Setting) -> Iterator[Case]:
     with setting.corpus() as corpus:
         stream = corpus.stream()
         work = work_of(corpus, stream, STEP_ROWS)
-        rates, traffic = _race(setting, HEADLINE, [StreamCalls(work, stream), NumPyRows(work)])
+        contenders = [_best_limit(setting, work), StreamCalls(work, stream), NumPyRows(work)]
+        rates, traffic = _race(setting, HEADLINE, contenders)
         if min(traffic.turns[STREAM]) < 1:
             setting.skipped.append(
                 "The cold cases: evicted files were not read from a disk again. "
                 "Give --dir a folder on a local disk."
             )
             return
+        rates.compare(STREAM, LIMIT, "percent", at_least=0.9)
         yield rates.compare(STREAM, NUMPY, "times", at_least=10)
         yield traffic.hold(STREAM, at_most=1.5)
 
@@ -33,7 +44,19 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield rates.compare(READ_ONCE, NUMPY, "times", at_least=8)
 
 
-def _race(setting: Setting, title: str, contenders: list[Contender]) -> tuple[Case, Case]:
+def _best_limit(setting: Setting, work: Work) -> Limit:
+    """Of several ways to keep reads in flight, the one that is quickest on this disk."""
+    limits: list[Limit] = []
+    for hints, threads in ((True, 1), (True, 2), (True, 8), (False, 32), (False, 128)):
+        limits.append(Limit(work, setting.compiled("limit.c"), hints=hints, threads=threads))
+        limits[-1].name = f"{hints} {threads}"
+    rates, _ = _race(setting, "", limits)
+    best = max(limits, key=lambda limit: rates.median(limit.name))
+    best.name = LIMIT
+    return best
+
+
+def _race(setting: Setting, title: str, contenders: Sequence[Contender]) -> tuple[Case, Case]:
     check_all(contenders)
 
     def measure(contender: Contender, turn: int) -> tuple[float, float]:

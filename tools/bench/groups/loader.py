@@ -26,7 +26,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         loader = _LoaderSteps("PipelineLoader", work, stream)
         rates = race([plain, loader], setting.turns, 4 * setting.turn_steps)
         case = Case("PipelineLoader, warm, 128 rows a step", RATE, rates)
-        yield case.compare(loader.name, plain.name, "percent", at_least=0.7)
+        yield case.compare(loader.name, plain.name, "percent", at_least=0.85)
 
         shim = setting.compiled("slow_reads.c", f"-DDELAY_MICROSECONDS={_DELAY_MICROSECONDS}")
         rates = in_a_process(partial(_slow_rates, corpus, setting.size(3, 1)), LD_PRELOAD=str(shim))

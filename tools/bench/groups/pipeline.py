@@ -1,11 +1,8 @@
 """Both loaders on the PP ranks of one pipeline: real processes, over gloo."""
 
-import datetime
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +13,7 @@ from pipeline_data import PipelineLoader, Topology, TransposedLoader, mpipe_owne
 from ..checks import check_rows, require
 from ..contenders import FOUR_FIELDS, work_of
 from ..corpus import STEP_ROWS, Corpus
-from ..processes import in_processes
+from ..ranks import TIMEOUT_SECONDS, Turns, joined, on_ranks
 from ..results import Case
 from ..setting import Setting
 from ..timing import bytes_from_read_calls, in_turns
@@ -24,15 +21,12 @@ from ..timing import bytes_from_read_calls, in_turns
 _STEP_SECONDS = 0.1
 _DECODING_MILLISECONDS = (25, 10)
 _MICROS = 8
-_TIMEOUT_SECONDS = 120
-
-Turns = dict[str, list[float]]
 
 
 def cases(setting: Setting) -> Iterator[Case]:
     turns, num_steps = setting.size(3, 1), setting.size(30, 8)
     with setting.corpus(num_windows=2**13) as corpus:
-        reads, waits, *rates = _on_ranks(
+        reads, waits, *rates = on_ranks(
             setting,
             2,
             partial(_megabytes_read, corpus),
@@ -40,47 +34,21 @@ def cases(setting: Setting) -> Iterator[Case]:
             *(partial(_decoding_rates, ms, turns, num_steps // 3) for ms in _DECODING_MILLISECONDS),
         )
         title = "PP 2, steps of 100 ms and 512 Ki tokens: the longest wait of a rank"
-        case = Case(title, "% of the time", _joined(waits, np.max))
+        case = Case(title, "% of the time", joined(waits, np.max))
         yield case.hold("after the first step", at_most=1)
         yield _reading(reads)
         if not setting.quick:
-            yield _reading(*_on_ranks(setting, 4, partial(_megabytes_read, corpus)))
+            yield _reading(*on_ranks(setting, 4, partial(_megabytes_read, corpus)))
     for milliseconds, ranks in zip(_DECODING_MILLISECONDS, rates, strict=True):
         title = f"PP 2, {milliseconds} ms to decode a micro-batch"
-        case = Case(title, "micro-batches/s", _joined(ranks, np.min))
+        case = Case(title, "micro-batches/s", joined(ranks, np.min))
         yield case.compare("TransposedLoader", "stage 0 alone", "times", at_least=1.7)
 
 
 def _reading(ranks: list[Turns]) -> Case:
-    case = Case(f"PP {len(ranks)}, read for a step by all ranks", "MB", _joined(ranks, np.sum))
+    case = Case(f"PP {len(ranks)}, read for a step by all ranks", "MB", joined(ranks, np.sum))
     # The allowance is for the reading of the counter itself.
     return case.compare("full", "replicated", "fraction", at_most=1.001 / len(ranks))
-
-
-def _joined(ranks: list[Turns], join: Callable[..., Any]) -> Turns:
-    return {name: join([rank[name] for rank in ranks], axis=0).tolist() for name in ranks[0]}
-
-
-def _on_ranks(
-    setting: Setting, pp_size: int, *jobs: Callable[[Topology], Turns]
-) -> list[list[Turns]]:
-    """For each job, the result of each rank."""
-    with setting.scratch() as folder:
-        ranks = [partial(_rank, folder / "store", rank, pp_size, jobs) for rank in range(pp_size)]
-        return [list(results) for results in zip(*in_processes(ranks), strict=True)]
-
-
-def _rank(
-    store: Path, rank: int, size: int, jobs: Iterable[Callable[[Topology], Turns]]
-) -> list[Turns]:
-    timeout = datetime.timedelta(seconds=_TIMEOUT_SECONDS)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
-    try:
-        return [
-            job(Topology(pp_rank=rank, pp_size=size, pp_group=dist.group.WORLD)) for job in jobs
-        ]
-    finally:
-        dist.destroy_process_group()
 
 
 def _loader(corpus: Corpus, topology: Topology, num_steps: int, ownership: str) -> PipelineLoader:
@@ -90,7 +58,7 @@ def _loader(corpus: Corpus, topology: Topology, num_steps: int, ownership: str) 
         micro_batch_size=8,
         ownership=ownership,
         end_step=num_steps,
-        timeout=_TIMEOUT_SECONDS,
+        timeout=TIMEOUT_SECONDS,
     )
 
 

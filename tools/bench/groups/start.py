@@ -1,7 +1,9 @@
 """Time and memory from a list of paths to the first batch."""
 
+import ctypes
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,7 +15,7 @@ from pipeline_data import Batch, Recipe, Source, TokenStream
 from ..checks import check_rows, require
 from ..contenders import STREAM, work_of
 from ..corpus import STEP_ROWS, Corpus
-from ..processes import costs
+from ..processes import costs, in_a_process
 from ..results import Case
 from ..setting import Setting
 from ..timing import Cost, cost_of
@@ -21,6 +23,7 @@ from ..timing import Cost, cost_of
 HEADLINE = "First batch, 10 million samples over 100 sources"
 
 _NUM_SAMPLES = 10_000_000
+_ONE_BY_ONE = "6 calls a pair, one after the other"
 _FIRST, _CACHED = "megatron-core, first start", "megatron-core, cached"
 
 
@@ -43,6 +46,39 @@ def cases(setting: Setting) -> Iterator[Case]:
             f"{n:,} files": partial(_plain_start, _zeros(folder / str(n), n, 99)) for n in counts
         }
         yield from _growth(setting, "by files", dict(jobs), at_most=12)
+    yield _slow_metadata(setting)
+
+
+def _slow_metadata(setting: Setting) -> Case:
+    count, shim = setting.size(2000, 50), str(setting.compiled("slow_metadata.c"))
+    with setting.corpus(count, 2 * count) as corpus:
+        times = in_a_process(partial(_opening_times, corpus), LD_PRELOAD=shim)
+    case = Case(f"Opening {count:,} Megatron pairs, 2 ms a metadata call", "ms", times)
+    for name in ("named by their folder", "each a source"):
+        case.compare(name, _ONE_BY_ONE, "fraction", at_most=1 / 20)
+    return case
+
+
+def _opening_times(corpus: Corpus) -> dict[str, list[float]]:
+    def one_by_one() -> None:
+        for path in corpus.paths:
+            for name in (path, path.with_suffix(".idx")):
+                os.stat(name)
+                os.fstat(descriptor := os.open(name, os.O_RDONLY))
+                os.close(descriptor)
+
+    def milliseconds(work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        return 1e3 * (time.perf_counter() - start)
+
+    by_folder = Recipe([Source("all", corpus.paths[0].parent)], seq_len=4, global_batch_size=1)
+    recipes = {"named by their folder": by_folder, "each a source": corpus.stream().recipe}
+    ctypes.c_int.in_dll(ctypes.CDLL(None), "delay_microseconds").value = 2000
+    times = {name: [milliseconds(partial(TokenStream, own))] for name, own in recipes.items()}
+    times[_ONE_BY_ONE] = [milliseconds(one_by_one)]
+    require(times[_ONE_BY_ONE][0] > 12 * len(corpus.paths), "metadata calls were not delayed")
+    return times
 
 
 def _beside_megatron(setting: Setting) -> Iterator[Case]:
@@ -54,8 +90,8 @@ def _beside_megatron(setting: Setting) -> Iterator[Case]:
             jobs[_CACHED] = partial(_megatron_start, corpus, cache, is_first=False)
         else:
             setting.skipped.append("The start of megatron-core needs --peers.")
-        time, memory = costs(HEADLINE, jobs, setting.size(3, 1))
-    for case in (time, memory.hold(STREAM, at_most=20)):
+        duration, memory = costs(HEADLINE, jobs, setting.size(3, 1))
+    for case in (duration, memory.hold(STREAM, at_most=20)):
         case.compare(STREAM, _FIRST, "fraction", at_most=0.01)
         yield case.compare(STREAM, _CACHED, "fraction", at_most=1)
 

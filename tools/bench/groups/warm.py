@@ -1,10 +1,26 @@
 """`TokenStream.batch` from the page cache."""
 
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..baselines import LIMIT, NUMPY, TUNED_NUMPY, Limit, NumPyRows, TunedNumPyRows
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline_data import TokenStream
+
+from ..baselines import (
+    LIMIT,
+    LIMIT_IN_C,
+    NUMPY,
+    TUNED_NUMPY,
+    Limit,
+    LimitInC,
+    NumPyRows,
+    TunedNumPyRows,
+)
+from ..checks import require
 from ..contenders import (
     FOUR_FIELDS,
     RATE,
@@ -12,10 +28,11 @@ from ..contenders import (
     THREE_FIELDS,
     Contender,
     StreamCalls,
+    Work,
     race,
     work_of,
 )
-from ..corpus import STEP_ROWS, Corpus
+from ..corpus import SEQ_LEN, STEP_ROWS, Corpus
 from ..results import Case
 from ..setting import Setting
 
@@ -29,6 +46,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield _beside_limit(setting, corpus, "128 rows a call", call_rows=STEP_ROWS)
         yield _beside_limit(setting, corpus, "all four fields", fields=FOUR_FIELDS)
         yield _two_threads(setting, corpus)
+        yield _with_masks(setting, corpus)
     with setting.corpus(dtype="uint16") as corpus:
         yield _beside_limit(setting, corpus, "uint16")
     with setting.corpus(document_tokens=20) as corpus:
@@ -42,6 +60,7 @@ def _headline(setting: Setting, corpus: Corpus) -> Case:
     work = work_of(corpus, stream, 8)
     contenders = [
         Limit(work, setting.compiled("limit.c")),
+        LimitInC(work, setting.compiled("limit.c")),
         StreamCalls(work, stream),
         StreamCalls(work, stream, fresh=True),
         NumPyRows(work),
@@ -55,7 +74,8 @@ def _headline(setting: Setting, corpus: Corpus) -> Case:
         setting.skipped.append("The rates of Grain, OLMo-core and megatron-core need --peers.")
     return (
         Case(HEADLINE, RATE, race(contenders, setting.turns, setting.turn_steps))
-        .compare(STREAM, LIMIT, "percent", at_least=0.7)
+        .compare(STREAM, LIMIT, "percent", at_least=0.9)
+        .compare(STREAM, LIMIT_IN_C, "percent", at_least=0.85)
         .compare(STREAM, NUMPY, "times", at_least=3)
         .compare(STREAM, TUNED_NUMPY, "times")
         .compare(STREAM, "Grain", "times", at_least=5)
@@ -71,13 +91,42 @@ def _beside_limit(
     *,
     call_rows: int = 8,
     fields: tuple[str, ...] = THREE_FIELDS,
-    share: float = 0.55,
+    share: float = 0.85,
 ) -> Case:
     stream = corpus.stream()
     work = work_of(corpus, stream, call_rows, fields)
     contenders = [Limit(work, setting.compiled("limit.c")), StreamCalls(work, stream)]
     case = Case(f"Warm, {title}", RATE, race(contenders, setting.turns, setting.turn_steps))
     return case.compare(STREAM, LIMIT, "percent", at_least=share)
+
+
+class _MaskedCalls(StreamCalls):
+    """Its targets are checked against the masks."""
+
+    def __init__(self, work: Work, stream: TokenStream, masks: list[NDArray[np.bool_]]) -> None:
+        super().__init__(work, stream)
+        self._masks = masks
+
+    def check(self, steps: range) -> None:
+        targets = np.concatenate([batch.targets.copy() for batch in self.calls(steps)])
+        is_target = [self._masks[f][at + 1 :][:SEQ_LEN] for f, at in self.work.places(steps)]
+        expected = np.where(is_target, self.work.windows(steps)[:, 1:], -100)
+        require(np.array_equal(targets, expected), "its targets are wrong")
+
+
+def _with_masks(setting: Setting, corpus: Corpus) -> Case:
+    """As in chats, masked tokens and targets take turns, in runs of 200 on average."""
+    rng, masks, num_tokens = np.random.default_rng(0), [], corpus.file_windows * SEQ_LEN + 1
+    for path in corpus.paths:
+        runs = rng.geometric(1 / 200, num_tokens // 100)
+        masks.append((np.arange(len(runs)) % 2 == 1).repeat(runs)[:num_tokens])
+        masks[-1].tofile(f"{path}.loss")
+    os.sync()
+    stream = corpus.stream()
+    work = work_of(corpus, stream, 8)
+    contenders = [Limit(work, setting.compiled("limit.c")), _MaskedCalls(work, stream, masks)]
+    case = Case("Warm, with a loss mask", RATE, race(contenders, setting.turns, setting.turn_steps))
+    return case.compare(STREAM, LIMIT, "percent", at_least=0.75)
 
 
 class _InThreads(Contender):
