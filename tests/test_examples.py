@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from pipeline_data.cli.main import main
+from tests.cli.support import write_records
 from tests.corpora import documents, write_raw
 
 pytestmark = pytest.mark.slow
@@ -52,6 +54,13 @@ def test_the_demo_takes_the_recipe_that_tokenize_writes(tmp_path):
     tokenize = [sys.executable, "-m", "pipeline_data", "tokenize", "BUILD.md", "--out", tmp_path]
     subprocess.run(tokenize, cwd=ROOT, check=True, timeout=60)
     assert_trains_and_resumes(run("demo", "--recipe", tmp_path / "recipe.toml", "--steps", 6))
+
+
+def test_the_demo_takes_masked_documents_that_are_longer_than_its_rows(tmp_path):
+    records = [{"input_ids": [1, 2, 3] * n, "assistant_masks": [0, 1, 1] * n} for n in range(1, 60)]
+    write_records(tmp_path / "in.jsonl", records)
+    assert main(["tokenize", tmp_path / "in.jsonl", "--out", tmp_path / "out"]) == 0
+    assert_trains_and_resumes(run("demo", "--recipe", tmp_path / "out/recipe.toml", "--steps", 6))
 
 
 def test_the_transposed_example_shares_the_decoding():

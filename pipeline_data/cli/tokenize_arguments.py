@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="make a source of each sub-folder of the inputs",
     )
-    add(
-        "--workers", type=up_to(1024), metavar="N", help="tokenizing threads (default: one a core)"
-    )
+    add("--workers", type=up_to(1024), metavar="N", help="tokenizing threads (default: one a core)")
     add(
         "--shard-bytes",
         type=up_to(10**15),

@@ -1,14 +1,19 @@
 import itertools
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 import tokenizers
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+
+from pipeline_data import Recipe, TokenStream
 
 from .support import contents, documents_in, masks_in, recipe_in, write_records
 
@@ -266,3 +271,47 @@ def test_smollm2_gives_the_ids_and_masks_of_transformers(cli):
     assert documents_in("marked") == right["input_ids"]
     assert masks_in("marked") == right["assistant_masks"]
     assert masks_in("out")[:2] == right["assistant_masks"][:2]  # those with their own system turn
+
+
+def test_packed_rows_give_a_model_the_loss_and_gradients_of_their_chats_one_by_one(cli):
+    tokenizer = write_model(MARKED)
+    chats = [chat(*["ab" * n, "雪" * (7 - n)] * (1 + n % 2)) for n in range(1, 7)]
+    write_records("in", [{"messages": messages} for messages in chats])
+    cli.ok(*TOKENIZE)
+    cli.ok("check", "out/recipe.toml", "--full")
+    assert "雪" in cli.ok("show", "out/recipe.toml", "--step", 0)
+    recipe = replace(Recipe.from_toml("out/recipe.toml"), seq_len=256, global_batch_size=1)
+    stream = TokenStream(recipe)
+    num_rows = stream.num_windows["chat"]
+    assert num_rows < len(chats)
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=recipe.vocab_size, num_attention_heads=2, initializer_range=0.5, **sizes
+    )
+    model = transformers.LlamaForCausalLM(config).double()
+
+    def loss_and_gradients(examples):
+        loss = 0
+        for targets, inputs in examples:
+            logits = model(
+                **{k: torch.as_tensor(v) for k, v in inputs.items()}, use_cache=False
+            ).logits
+            loss += torch.nn.functional.cross_entropy(
+                logits[0], torch.as_tensor(targets), reduction="sum"
+            )
+        return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+
+    packed = [
+        (batch.targets[0], {"input_ids": batch.input_ids, "position_ids": batch.position_ids})
+        for batch in map(stream.batch, range(num_rows))
+    ]
+    right = tokenizer.apply_chat_template(chats, return_assistant_tokens_mask=True)
+    alone = [
+        (np.where(mask, ids, -100)[1:], {"input_ids": [ids[:-1]]})
+        for ids, mask in zip(right["input_ids"], right["assistant_masks"], strict=True)
+    ]
+    torch.testing.assert_close(
+        loss_and_gradients(packed), loss_and_gradients(alone), rtol=1e-4, atol=1e-4
+    )

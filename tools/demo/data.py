@@ -38,7 +38,16 @@ def files_recipe(paths: list[str], dtype: str | None, eot_token_id: int | None) 
 def fit_to_demo(recipe: Recipe, num_steps: int) -> Recipe:
     """The same sources and weights in steps small enough for a CPU, with a known vocabulary."""
     phases = tuple(replace(phase, global_batch_size=None) for phase in recipe.phases)
-    recipe = replace(recipe, seq_len=SEQ_LEN, global_batch_size=BATCH_SIZE, phases=phases)
+    # Documents that fit the recipe's rows may not fit these.
+    sources = [
+        replace(source, overlong=source.overlong or "split")
+        if source.packing == "whole"
+        else source
+        for source in recipe.sources
+    ]
+    recipe = replace(
+        recipe, sources=tuple(sources), seq_len=SEQ_LEN, global_batch_size=BATCH_SIZE, phases=phases
+    )
     stream, largest = TokenStream(recipe), recipe.delimiter or 0
     for step in range(num_steps):  # also finds a bad file before any rank starts
         batch = stream.batch(step)

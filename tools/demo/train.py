@@ -66,6 +66,7 @@ def train(
         gradients = [p.grad for p in model.parameters() if p.grad is not None]
         for tensor in (num_targets, *gradients):
             dist.all_reduce(tensor, group=topology.dp_group)
+        num_targets.clamp_(min=1)  # loss masks can leave a step without any
         for gradient in gradients:
             gradient /= num_targets
         optimizer.step()
