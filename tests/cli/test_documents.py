@@ -248,6 +248,6 @@ def test_each_sub_folder_becomes_a_source(cli):
 
 def test_a_url_is_not_taken_for_a_local_path(cli):
     write_jsonl("in", ["a"])
-    for given, out in [("in", "x://bucket/out"), ("x://bucket/in", "out")]:
-        assert "x://bucket" in cli.error("tokenize", given, "--out", out)
+    for given, out in [("in", "xyz://bucket/out"), ("xyz://bucket/in", "out")]:
+        assert "xyz://bucket" in cli.error("tokenize", given, "--out", out)
     assert os.listdir() == ["in"]
