@@ -28,9 +28,9 @@ cdef class Reader:
         """Read the rows of a `Plan` into the fields of `assembly`, or into `tokens`, or both.
 
         If any file has a mask, the plan must have marks, and masks are added to them. `fetched`
-        has two entries for each piece: the stored bytes of its tokens and of its mask, or None for
-        a local file. With `cached_first`, threads start only at the first piece that is not in the
-        page cache.
+        has two entries for each piece: the stored bytes of its tokens and of its mask, or None to
+        have them read. With `cached_first`, threads start only at the first piece that is not in
+        the page cache.
 
         It returns None, or for the first failure (piece, cause, detail, file, row to go on with).
         The detail of "id" and "mask" is an index into the piece, and that of "errno" its value.

@@ -51,11 +51,15 @@ class Stored(NamedTuple):
             self._check_same(file)
             yield file.read
 
+    def range_of(self, start: int, count: int) -> tuple[int, int]:
+        """The offset and the number of bytes of some items."""
+        return self.layout.byte_of(start), count * self.layout.dtype.itemsize
+
     def read(self, start: int, count: int) -> NDArray[Any]:
         """Items of the array, in a fresh one with this machine's byte order."""
         dtype = self.layout.dtype
         with self.opened() as read:
-            data = read(self.layout.byte_of(start), count * dtype.itemsize)
+            data = read(*self.range_of(start, count))
         return np.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
 
     def request(

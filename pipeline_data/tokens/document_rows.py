@@ -15,6 +15,7 @@ from .plan import Plan
 from .reader import Reading, cancel
 
 Table = NDArray[np.int64]
+Range = tuple[int, int, int]  # an index file, an offset and a number of bytes
 
 
 class Part(NamedTuple):
@@ -118,7 +119,7 @@ class DocumentRows:
         """The kernel says which ranges of an index it could not read. With those it tries again."""
         rows = self._first_rows.take(source) + number
         facts = np.empty((len(rows), len(Facts._fields)), np.int64)
-        fetched: dict[tuple[int, int, int], bytes] = {}
+        fetched: dict[Range, bytes] = {}
         recovery = None
         while True:
             pieces, failures = self._kernel.find(rows, marks, facts, how.num_threads, fetched)
@@ -133,22 +134,20 @@ class DocumentRows:
             }
             for index_file, (cause, detail) in local.items():
                 recovery.after(index_file, cause, detail)
-                recovery.note_progress()
-            fetched |= self._fetch({at for *_, at in failures}, how)
+            if any(cause == "touched" for cause, _ in local.values()):
+                fetched.clear()  # anything that was read may be wrong
+            else:
+                fetched |= self._fetch({at for *_, at in failures}, recovery, how)
 
-    def _fetch(
-        self, ranges: set[tuple[int, int, int]], how: Reading
-    ) -> dict[tuple[int, int, int], bytes]:
+    def _fetch(self, ranges: set[Range], recovery: Recovery, how: Reading) -> dict[Range, bytes]:
         fetched, requests = {}, {}
         try:
             for wanted in ranges:
-                file, offset, num_bytes = wanted
-                stored = self._indexes.files.rows[file].stored
+                stored = self._indexes.files.rows[wanted[0]].stored
                 if stored.is_remote:
-                    requests[wanted] = stored.request(offset, num_bytes, how.tally, is_urgent=True)
+                    requests[wanted] = stored.request(*wanted[1:], how.tally, is_urgent=True)
                 else:
-                    with stored.opened(how.tally) as read:
-                        fetched[wanted] = read(offset, num_bytes)
+                    fetched[wanted] = recovery.read(*wanted)
             return fetched | {wanted: request.result() for wanted, request in requests.items()}
         finally:
             cancel([*requests.values()])

@@ -61,7 +61,8 @@ from tests.tokens.specification import rows_of
 from tools.soak import faults
 
 def read():
-    stream = stream_of(Source("a", sys.argv[1], packing="whole", overlong="split"), global_batch_size=40)
+    source = Source("a", sys.argv[1], packing="whole", overlong="split")
+    stream = stream_of(source, seq_len=50)
     return rows_of(stream, 0), stream.state_at(1)
 
 expected = read()
