@@ -15,8 +15,7 @@ from pathlib import Path
 
 from ..adapters.text import MAX_LINE_BYTES
 from ..storage.atomic import write_text
-from ..storage.paths import absolute
-from ..storage.urls import is_url, without_secrets
+from ..storage.paths import local
 from ..tokens.writer import smallest_dtype
 from .console import CommandError, counted, progress, say
 from .manifest import MANIFEST_NAME, TOKENIZER_NAME, Manifest
@@ -31,12 +30,7 @@ from .vocabulary import LearnedVocabulary
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for url in filter(is_url, [arguments.out, *arguments.inputs]):
-        raise CommandError(
-            f"{without_secrets(url)} is a URL, but `tokenize` reads and writes local files only. "
-            "Copy the input here, and the output to its store afterwards."
-        )
-    out = Path(absolute(arguments.out))
+    out = Path(local(arguments.out, error=CommandError))
     _refuse_other_data(out)
     sources = find_sources(arguments.inputs, out, arguments.source_per_folder)
     files = [file for source in sources.values() for file in source]
