@@ -1,5 +1,10 @@
 # From the marks that `Assembly` writes to each micro-batch's `cu_seqlens` and counts.
 
+cdef extern from "Python.h":
+    ctypedef struct PyThreadState
+    PyThreadState* PyEval_SaveThread()
+    void PyEval_RestoreThread(PyThreadState* state)
+
 cdef extern from * nogil:
     int count_bits "__builtin_popcountll" (unsigned long long bits)
 
@@ -77,16 +82,18 @@ def segment_bounds(marks, int64_t seq_len, columns, int64_t micro_batch_size, cu
     cdef Tally* tallies = <Tally*>calloc(num_micros + 1, sizeof(Tally))
     if not tallies:
         raise MemoryError()
-    with nogil:
-        for micro in range(num_micros):
-            tallies[micro] = walk_micro_batch(
-                marks_of_row(<const uint8_t*>rows.view.buf, micro * micro_batch_size, seq_len),
-                micro_batch_size,
-                <const uint8_t*>counted.view.buf,
-                seq_len,
-                <int32_t*>bounds.view.buf + micro * num_bounds if num_bounds else NULL,
-                num_bounds,
-            )
+    cdef PyThreadState* state = PyEval_SaveThread() if rows.view.shape[0] > FEW_ROWS else NULL
+    for micro in range(num_micros):
+        tallies[micro] = walk_micro_batch(
+            marks_of_row(<const uint8_t*>rows.view.buf, micro * micro_batch_size, seq_len),
+            micro_batch_size,
+            <const uint8_t*>counted.view.buf,
+            seq_len,
+            <int32_t*>bounds.view.buf + micro * num_bounds if num_bounds else NULL,
+            num_bounds,
+        )
+    if state:
+        PyEval_RestoreThread(state)
     try:
         return [
             (tally.num_segments, tally.longest, tally.num_ignored) for tally in tallies[:num_micros]

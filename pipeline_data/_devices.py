@@ -36,6 +36,8 @@ def _is_accelerator(device: torch.device) -> bool:
 def to_device(data: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy to CUDA runs on the current stream. torch keeps its pinned buffer until it is done."""
     tensor = data if isinstance(data, torch.Tensor) else torch.from_numpy(data)
+    if device.type == "cpu" and tensor is not data:  # `to` would give up the GIL for nothing
+        return tensor
     if device.type != "cuda" or tensor.device.type != "cpu":
         return tensor.to(device)
     if not tensor.is_pinned():
