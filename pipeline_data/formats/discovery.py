@@ -11,6 +11,7 @@ from ..errors import TokenFileError
 from ..storage.paths import sort_key
 from ..storage.search import Search
 from ..storage.store import Kind, Store
+from ..storage.survey import Survey
 from .mask_names import is_mask
 
 _PASSED_OVER_ENDINGS = (
@@ -52,7 +53,7 @@ def raise_error(error: TokenFileError) -> None:
     raise error
 
 
-def find_token_files(store: Store, pattern: str, report: Report = raise_error) -> list[str]:
+def find_token_files(store: Survey, pattern: str, report: Report = raise_error) -> list[str]:
     """The token files that an absolute `pattern` names, in order.
 
     A fault after which the search can go on is passed to `report`, which by default raises it.
@@ -60,7 +61,7 @@ def find_token_files(store: Store, pattern: str, report: Report = raise_error) -
     search = Search(store)
     if store.kind(pattern) is Kind.FOLDER:
         candidates = search.files(pattern)
-        if store.kind(pattern + ".idx"):
+        if store.has_file(pattern + ".idx"):
             # By default Megatron keeps its cache in a folder that is named like the prefix.
             if not any(map(_may_hold_tokens, candidates)):
                 return [data_path(store, pattern)]
@@ -89,7 +90,7 @@ def find_token_files(store: Store, pattern: str, report: Report = raise_error) -
     return paths
 
 
-def find_mask_files(store: Store, pattern: str) -> list[str]:
+def find_mask_files(store: Survey, pattern: str) -> list[str]:
     """The files that an absolute pattern of `loss_mask_paths` names, in order."""
     if store.kind(pattern) is Kind.FOLDER or glob.has_magic(pattern):
         found = Search(store).files(pattern)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from ..errors import TokenFileError
 from ..storage.paths import sort_key
-from ..storage.store import Kind, Store
+from ..storage.survey import Survey
 from ..storage.threads import in_parallel
 from . import mask_names
 from .discovery import Report, find_mask_files, find_token_files, raise_error
 
-StoreOf = Callable[[str], Store]
+StoreOf = Callable[[str], Survey]
 
 
 class Listed(NamedTuple):
@@ -87,7 +87,7 @@ def _with_masks_beside(store_of: StoreOf, files: list[Listed], ignore: bool) -> 
         store, partner = store_of(file.path), mask_names.mask_of(file.path)
         if partner in paths:
             return file._replace(mask_path=partner)
-        if store.kind(file.path + ".loss") in (Kind.FILE, Kind.OTHER):
+        if store.has_file(file.path + ".loss"):
             return file._replace(mask_path=file.path + ".loss")
         if partner and store.kind(partner):
             warnings.warn(

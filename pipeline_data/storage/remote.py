@@ -84,7 +84,7 @@ class RemoteStore:
     def kind(self, path: str) -> Kind | None:
         return self.probe(path)[0]
 
-    def probe(self, path: str) -> tuple[Kind | None, OpenFile | None]:
+    def probe(self, path: str, may_be_folder: bool = True) -> tuple[Kind | None, OpenFile | None]:
         """The kind of `path`, and a file as `open` would give it, since that costs no more.
 
         A folder is a prefix that has objects. A web server has none.
@@ -100,7 +100,8 @@ class RemoteStore:
             return Kind.FOLDER, None
         head = None if path.endswith("/") else self._call(path, _head_if_any)
         # An empty object may be the marker that some tools leave for a folder.
-        if not (self._is_web or (head and head.size_bytes)) and self._call(path, _has_objects):
+        may_be_folder &= not (self._is_web or (head and head.size_bytes))
+        if may_be_folder and self._call(path, _has_objects):
             return Kind.FOLDER, None
         return (Kind.FILE, _RemoteFile(self, path, head, self.tally)) if head else (None, None)
 

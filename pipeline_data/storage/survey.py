@@ -25,16 +25,25 @@ class Survey:
 
     def kind(self, path: str) -> Kind | None:
         if path not in self._kinds:
-            self._kinds[path] = self._find_kind(path)
+            self._kinds[path] = self._find_kind(path, may_be_folder=True)
         return self._kinds[path]
 
-    def _find_kind(self, path: str) -> Kind | None:
+    def has_file(self, path: str) -> bool:
+        """True for a broken link too. Unlike `kind`, it does not ask a bucket about a folder."""
+        kind = (
+            self._kinds[path] if path in self._kinds else self._find_kind(path, may_be_folder=False)
+        )
+        if kind:
+            self._kinds[path] = kind
+        return kind in (Kind.FILE, Kind.OTHER)
+
+    def _find_kind(self, path: str, may_be_folder: bool) -> Kind | None:
         folder, name = split(path)
         if name and folder in self._listings:
             return self._listings[folder].get(name)
         if not is_url(path):
             return self.store.kind(path)
-        kind, file = cast("RemoteStore", self.store).probe(path)
+        kind, file = cast("RemoteStore", self.store).probe(path, may_be_folder)
         if file:
             self._probed[path] = file
         return kind

@@ -71,18 +71,18 @@ def opening(setting: Setting, bucket: Bucket) -> Case:
         "each by its name": [bucket.url_of(path) for path in corpus.paths],
     }
     jobs = {name: partial(_open, corpus, paths) for name, paths in ways.items()}
+    jobs["for best fit"] = partial(_open, corpus, ways["by their folder"], "best_fit")
     turns = in_turns(jobs, setting.size(3, 1), lambda job, _: setting.apart(job))
     case = Case(f"Object storage, opening {num_pairs:,} Megatron pairs", "delays of 50 ms", turns)
-    for name in ways:
+    for name in jobs:
         case.hold(name, at_most=150)
     return case
 
 
-def _open(corpus: Corpus, paths: list[str]) -> float:
+def _open(corpus: Corpus, paths: list[str], packing: str = "windows") -> float:
+    source = Source("web", paths, packing=packing)
     start = time.perf_counter()
-    stream = TokenStream(
-        Recipe([Source("web", paths)], seq_len=corpus.seq_len, global_batch_size=8)
-    )
+    stream = TokenStream(Recipe([source], seq_len=corpus.seq_len, global_batch_size=8))
     seconds = time.perf_counter() - start
     formats = [file.format for file in stream.files]
     require(formats == ["megatron"] * len(corpus.paths), "not every pair was opened")
