@@ -20,9 +20,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
     add = parser.add_argument
     add("--quick", action="store_true", help="small sizes and few turns: rough, but under a minute")
-    add("--peers", action="store_true", help="install Grain, OLMo-core and megatron-core; run them")
+    add("--peers", action="store_true", help="install other loaders, and measure them too")
     add("--only", nargs="+", choices=groups.NAMES, help="run these groups of cases")
-    add("--dir", type=Path, help="a folder on the disk to measure, with room for 2 GB")
+    add("--dir", type=Path, help="a folder on the disk to measure, with room for 4 GB")
     add("--json", action="store_true", help="print JSON, with every turn, in place of the tables")
     add("--render", type=Path, metavar="JSON", help="run nothing; put a run into docs/benchmark.md")
     arguments = parser.parse_args()

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tools.servers.environment import only_loopback
 from tools.servers.proxy import Proxy, Rule, proxy_apart
 
 from .corpus import EOT, STEP_ROWS, Corpus
+from .processes import Value
 from .setting import Setting
 
 DELAY_SECONDS = 0.05
@@ -28,6 +30,11 @@ class Bucket:
 
     folder: Path
     server: Proxy
+    setting: Setting
+
+    def apart(self, job: Callable[[], Value]) -> Value:
+        """Every client runs through this. It has dummy keys, and can reach only the server."""
+        return self.setting.apart(partial(_as_client, self.server.url(), job))
 
     def new_folder(self, name: str) -> Path:
         (self.folder / name).mkdir()
@@ -55,16 +62,18 @@ class Bucket:
 
 @contextlib.contextmanager
 def served_bucket(setting: Setting) -> Iterator[Bucket]:
-    with (
-        setting.scratch() as root,
-        proxy_apart(Buckets(root)) as server,
-        only_loopback(server.url()),
-    ):
-        os.environ["S3_ENDPOINT_URL"] = server.url()  # Zephon's name for the endpoint
+    with setting.scratch() as root, proxy_apart(Buckets(root)) as server:
         (root / NAME).mkdir()
-        bucket = Bucket(root / NAME, server)
+        bucket = Bucket(root / NAME, server, setting)
         bucket.spoil(None)
         yield bucket
+
+
+def _as_client(url: str, job: Callable[[], Value]) -> Value:
+    """In the job's own process, which may be forked from a server with an older environment."""
+    with only_loopback(url):
+        os.environ["S3_ENDPOINT_URL"] = url  # Zephon's name for the endpoint
+        return job()
 
 
 def recipe_of(

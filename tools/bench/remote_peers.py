@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import obstore.store  # noqa: F401  (or Zephon would import it while it is timed)
 import pyarrow
 import pyarrow.parquet
 

@@ -32,7 +32,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     with served_bucket(setting) as bucket:
         corpus = write_corpus(bucket.new_folder("web"), 16, setting.size(4096, 256))  # of 64 MiB
         corpus.flush()
-        yield from setting.apart(partial(_reading, setting, corpus, bucket))
+        yield from bucket.apart(partial(_reading, setting, corpus, bucket))
         yield from resuming(setting, corpus, bucket)
         yield opening(setting, bucket)
 

@@ -26,8 +26,8 @@ def resuming(setting: Setting, corpus: Corpus, bucket: Bucket) -> Iterator[Case]
         _OURS: partial(_resume, corpus, bucket, state)
     }
     if setting.peers:
-        jobs |= setting.apart(partial(_zephon_jobs, corpus, bucket))
-    turns = in_turns(jobs, setting.size(3, 1), lambda job, _: setting.apart(job))
+        jobs |= bucket.apart(partial(_zephon_jobs, corpus, bucket))
+    turns = in_turns(jobs, setting.size(3, 1), lambda job, _: bucket.apart(job))
     title = "Object storage, first batch after a resume"
     times = Case(f"{title}: time", "ms", {n: [t[0] * 1e3 for t in turns[n]] for n in turns})
     sizes = Case(f"{title}: bytes", "MB", {n: [t[1] / 1e6 for t in turns[n]] for n in turns})
@@ -64,7 +64,7 @@ def _zephon_jobs(corpus: Corpus, bucket: Bucket) -> dict[str, Callable[[], tuple
 
 def opening(setting: Setting, bucket: Bucket) -> Case:
     """Each index is longer than the 4 KB that come with opening it, as real ones are."""
-    num_pairs = setting.size(1000, 50)
+    num_pairs = setting.size(1000, 20)
     corpus = write_corpus(bucket.new_folder("many"), num_pairs, 8, document_tokens=20)
     ways = {
         "by their folder": [bucket.url_of(corpus.paths[0].parent)],
@@ -72,7 +72,7 @@ def opening(setting: Setting, bucket: Bucket) -> Case:
     }
     jobs = {name: partial(_open, corpus, paths) for name, paths in ways.items()}
     jobs["for best fit"] = partial(_open, corpus, ways["by their folder"], "best_fit")
-    turns = in_turns(jobs, setting.size(3, 1), lambda job, _: setting.apart(job))
+    turns = in_turns(jobs, setting.size(3, 1), lambda job, _: bucket.apart(job))
     case = Case(f"Object storage, opening {num_pairs:,} Megatron pairs", "delays of 50 ms", turns)
     for name in jobs:
         case.hold(name, at_most=150)
