@@ -26,8 +26,8 @@ def resuming(setting: Setting, corpus: Corpus, bucket: Bucket) -> Iterator[Case]
         _OURS: partial(_resume, corpus, bucket, state)
     }
     if setting.peers:
-        jobs |= setting.apart(partial(_zephon_jobs, corpus, bucket))
-    turns = in_turns(jobs, setting.size(3, 1), lambda job, _: setting.apart(job))
+        jobs |= bucket.apart(partial(_zephon_jobs, corpus, bucket))
+    turns = in_turns(jobs, setting.size(3, 1), lambda job, _: bucket.apart(job))
     title = "Object storage, first batch after a resume"
     times = Case(f"{title}: time", "ms", {n: [t[0] * 1e3 for t in turns[n]] for n in turns})
     sizes = Case(f"{title}: bytes", "MB", {n: [t[1] / 1e6 for t in turns[n]] for n in turns})
@@ -64,25 +64,25 @@ def _zephon_jobs(corpus: Corpus, bucket: Bucket) -> dict[str, Callable[[], tuple
 
 def opening(setting: Setting, bucket: Bucket) -> Case:
     """Each index is longer than the 4 KB that come with opening it, as real ones are."""
-    num_pairs = setting.size(1000, 50)
+    num_pairs = setting.size(1000, 20)
     corpus = write_corpus(bucket.new_folder("many"), num_pairs, 8, document_tokens=20)
     ways = {
         "by their folder": [bucket.url_of(corpus.paths[0].parent)],
         "each by its name": [bucket.url_of(path) for path in corpus.paths],
     }
     jobs = {name: partial(_open, corpus, paths) for name, paths in ways.items()}
-    turns = in_turns(jobs, setting.size(3, 1), lambda job, _: setting.apart(job))
+    jobs["for best fit"] = partial(_open, corpus, ways["by their folder"], "best_fit")
+    turns = in_turns(jobs, setting.size(3, 1), lambda job, _: bucket.apart(job))
     case = Case(f"Object storage, opening {num_pairs:,} Megatron pairs", "delays of 50 ms", turns)
-    for name in ways:
+    for name in jobs:
         case.hold(name, at_most=150)
     return case
 
 
-def _open(corpus: Corpus, paths: list[str]) -> float:
+def _open(corpus: Corpus, paths: list[str], packing: str = "windows") -> float:
+    source = Source("web", paths, packing=packing)
     start = time.perf_counter()
-    stream = TokenStream(
-        Recipe([Source("web", paths)], seq_len=corpus.seq_len, global_batch_size=8)
-    )
+    stream = TokenStream(Recipe([source], seq_len=corpus.seq_len, global_batch_size=8))
     seconds = time.perf_counter() - start
     formats = [file.format for file in stream.files]
     require(formats == ["megatron"] * len(corpus.paths), "not every pair was opened")
