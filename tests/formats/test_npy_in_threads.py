@@ -10,12 +10,15 @@ def test_headers_are_parsed_in_several_threads_while_the_collector_switches_betw
     def let_another_thread_run(*_):
         time.sleep(0.0001)
 
+    def open_at(depth):
+        return open_at(depth - 1) if depth else TokenFile(path).num_tokens
+
     path, thresholds = write_npy(tmp_path / "a.npy", range(9)), gc.get_threshold()
     gc.callbacks.append(let_another_thread_run)
-    gc.set_threshold(5, 10**6, 10**6)
+    gc.set_threshold(1, 10**6, 10**6)
     try:
         with ThreadPoolExecutor(4) as pool:
-            assert [file.num_tokens for file in pool.map(TokenFile, [path] * 20)] == [9] * 20
+            assert list(pool.map(open_at, range(20))) == [9] * 20
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(let_another_thread_run)
