@@ -16,7 +16,7 @@ cdef struct Job:  # what one call reads, and where it goes
     const int64_t* offset_of_piece
     const int64_t* length_of_piece
     const int64_t* column_of_piece  # or NULL, if the pieces lie end to end
-    const char** fetched  # for each piece, its remote tokens and its remote mask; or NULL
+    const char** fetched  # for each piece, its tokens and its mask if Python has read them
     uint8_t* marks  # or NULL
     int64_t seq_len
     int width
@@ -251,7 +251,7 @@ cdef void check_files_read(Share* whole) noexcept nogil:
     memset(checked, 0, sizeof(checked))
     for piece in range(job.num_pieces):
         for of_mask in range(2):
-            if not find_place(job, piece, of_mask, &place) or place.fetched:
+            if not find_place(job, piece, of_mask, &place) or place.file.is_remote:
                 continue
             slot = (place.file - job.files) % CHECKED_FILES
             if checked[slot] == place.file:

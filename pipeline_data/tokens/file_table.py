@@ -53,9 +53,12 @@ class Recovery:
         self._backoff: Backoff | None = None
         self._touched: set[int] = set()
 
-    def note_progress(self) -> None:
-        """The next failure is a new one, which gets the whole `retry_seconds`."""
+    def read(self, file: int, offset: int, num_bytes: int) -> bytes:
+        """Read a range in the kernel's place. A later failure gets the whole time again."""
+        with self._table.rows[file].stored.opened(self._tally) as read:
+            data = read(offset, num_bytes)
         self._backoff = None
+        return data
 
     def after(self, file: int, cause: str, detail: int) -> None:
         stored = self._table.rows[file].stored

@@ -77,9 +77,7 @@ class TokenFiles:
         """Start to fetch what is remote: one request for each piece, and one for its mask."""
         pieces = zip(plan.file.tolist(), plan.offset.tolist(), plan.length.tolist(), strict=True)
         return [
-            part.request(part.layout.byte_of(offset), length * part.layout.dtype.itemsize, tally)
-            if part and part.is_remote
-            else None
+            part.request(*part.range_of(offset, length), tally) if part and part.is_remote else None
             for file, offset, length in pieces
             for part in self.parts_of(file)
         ]
@@ -120,24 +118,28 @@ class RowReader:
         self, plan: Plan, outputs: "kernels.Assembly | None", tokens: Bytes | None, how: Reading
     ) -> Marks | None:
         """Returns the plan's marks, with the loss masks added."""
-        fetched, marked = None, plan
+        remote, marked = None, plan
         if not self.is_plain:
-            fetched, marked = self._fetch(plan, how), self._with_fresh_marks(plan)
-        failure = self.kernel.read(marked, outputs, tokens, how.num_threads, fetched)
+            remote, marked = self._fetch(plan, how), self._with_fresh_marks(plan)
+        failure = self.kernel.read(marked, outputs, tokens, how.num_threads, remote)
         if not failure:
             return marked.marks
-        recovery, first_row = Recovery(self.files.table, how.tally), 0
+        recovery = Recovery(self.files.table, how.tally)
+        remote = remote or [None] * (2 * len(plan.file))
+        fetched = remote.copy()
         while failure:
             piece, cause, detail, file, row = failure
             if cause in ("id", "mask"):
                 raise self._value_error(file, int(plan.offset[piece]) + detail, cause)
-            if row > first_row:
-                recovery.note_progress()
             recovery.after(file, cause, detail)
-            first_row = row
             if cause == "touched":  # anything that was read may be wrong
-                first_row, marked = 0, self._with_fresh_marks(plan)
-            failure = self.kernel.read(marked, outputs, tokens, how.num_threads, fetched, first_row)
+                row, fetched, marked = 0, remote.copy(), self._with_fresh_marks(plan)
+            elif row < len(plan.source):
+                # Each attempt thus has one read less to make, however often reads fail.
+                stored, is_mask = self.files.table.rows[file].stored, file != plan.file[piece]
+                wanted = stored.range_of(int(plan.offset[piece]), int(plan.length[piece]))
+                fetched[2 * piece + is_mask] = recovery.read(file, *wanted)
+            failure = self.kernel.read(marked, outputs, tokens, how.num_threads, fetched, row)
         return marked.marks
 
     def _with_fresh_marks(self, plan: Plan) -> Plan:

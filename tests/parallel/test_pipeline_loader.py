@@ -3,7 +3,6 @@
 import gc
 import io
 import json
-import os
 import threading
 import time
 from dataclasses import replace
@@ -26,7 +25,7 @@ from pipeline_data import (
     TokenStream,
     Topology,
 )
-from tests.corpora import counting_source, stream_of
+from tests.corpora import counting_source, stream_of, write_npy
 from tests.parallel.expected import FIELDS, assert_is_share, rows_of, steps_of
 
 
@@ -293,6 +292,7 @@ def test_stats_are_flat_and_count_consumed_steps(stream):
     assert stats == {
         "steps": 2,
         "bytes_read": 9 * (24 * 4 + 8 * 2),
+        "retries": 0,
         "bytes_sent": 0,
         "bytes_received": 0,
         "samples/web": 24,
@@ -302,19 +302,14 @@ def test_stats_are_flat_and_count_consumed_steps(stream):
 
 @pytest.mark.parametrize("prefetch", [0, 3])
 def test_a_read_error_comes_at_its_own_step_and_loses_nothing(tmp_path, prefetch):
-    stream = stream_of(counting_source(tmp_path, "a", [4 * 40 + 1]))
+    path = write_npy(tmp_path / "a", [*range(160), 999])
+    stream = stream_of(Source("a", path), vocab_size=200)
     bad_step = next(step for step in range(5) if 156 in stream.locate(step).offset)
-    path = stream.files[0].path
-    stream.batch(0)
-    content = path.read_bytes()
-    os.truncate(path, len(content) - 4)
     loader = PipelineLoader(stream, micro_batch_size=2, prefetch=prefetch)
-    with pytest.raises(
-        TokenFileError, match=f"PP rank 0 .* step {bad_step}. {path} has been trunc"
-    ):
+    with pytest.raises(TokenFileError, match=f"PP rank 0 .* step {bad_step}. {path} has the id"):
         steps_of(loader)
     assert loader.state_dict()["step"] == bad_step > 0
-    path.write_bytes(content)
+    write_npy(path, range(161))
     assert steps_of(loader, 1) == [bad_step]
 
 

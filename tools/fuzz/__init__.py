@@ -1,0 +1,1 @@
+"""Damages token files, recipes and states at random, to see that none is misread."""
