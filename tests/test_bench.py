@@ -104,5 +104,6 @@ def test_a_quick_run_has_every_group_leaves_no_file_and_renews_the_page(tmp_path
     copy = tmp_path / "benchmark.md"
     copy.write_text((ROOT / "docs" / "benchmark.md").read_text())
     page.renew(copy, report)
-    assert copy.read_text().endswith(text + "\n") and copy.read_text().count("### Targets") == 1
+    assert copy.read_text().endswith(as_markdown(report, with_targets=False) + "\n")
+    assert copy.read_text().count("### Ratios") == 1 and "at least" not in copy.read_text()
     assert "Warm, 8 rows a call" in copy.with_suffix(".svg").read_text()

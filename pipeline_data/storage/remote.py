@@ -168,6 +168,7 @@ class RemoteStore:
     ) -> Future[Value]:
         refuse_unsafe_fork(path)
         return self._pool.submit(
+            path,
             partial(self._attempt, path, ask),
             partial(explained, path, self.options),
             self.tally if tally is None else tally,

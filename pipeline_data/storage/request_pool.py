@@ -5,6 +5,7 @@ object store answers a few requests in a hundred many times slower than the rest
 needs all of its rows.
 """
 
+import logging
 import queue
 import random
 import threading
@@ -18,10 +19,13 @@ from typing import Any, TypeVar
 from .remote_failures import Cause, Failure
 from .urls import Options
 
+log = logging.getLogger(__name__)
+
 Value = TypeVar("Value")
 
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.05, 10
 _BRIEF_RETRY_SECONDS = 2
+_QUIET_SECONDS = 10  # after a retry is logged, because a store that throttles fails thousands
 _IDLE_SECONDS = 10  # after which a thread ends
 
 _TICK_SECONDS = 0.05
@@ -37,6 +41,7 @@ _jitter = random.Random()  # the trainer's seeded generator must not be advanced
 
 @dataclass(eq=False, slots=True)
 class _Job:
+    path: str
     attempt: Callable[[], tuple[Any, int]]
     explain: Callable[[Failure, float], Exception]
     tally: Counter[str]
@@ -66,9 +71,11 @@ class RequestPool:
         self._hedgeable: set[_Job] = set()  # in flight, and not failed so far
         self._recent_seconds: deque[float] = deque([0], maxlen=64)
         self._saved_hedges = _MOST_SAVED_HEDGES
+        self._quiet_until = 0.0
 
     def submit(
         self,
+        path: str,
         attempt: Callable[[], tuple[Value, int]],
         explain: Callable[[Failure, float], Exception],
         tally: Counter[str],
@@ -81,7 +88,7 @@ class RequestPool:
 
         `explain` makes the error out of the last failure and the seconds that were spent.
         """
-        job = _Job(attempt, explain, tally, num_bytes, _MOST_HEDGES * is_hedged)
+        job = _Job(path, attempt, explain, tally, num_bytes, _MOST_HEDGES * is_hedged)
         with _lock:
             self._enqueue(job, self._urgent if is_urgent else self._ordinary)
         return job.future
@@ -180,6 +187,9 @@ class RequestPool:
         left = self._patience(failure.cause) - spent
         if left <= 0:
             return job.explain(failure, spent)
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until, why = now + _QUIET_SECONDS, failure.detail or failure.cause.name
+            log.warning("%s: %s. Trying again for up to %.0f s.", job.path, why, left)
         longest = min(_FIRST_BACKOFF_SECONDS * 2 ** min(job.failures, 20), _LONGEST_BACKOFF_SECONDS)
         job.failures += 1
         time.sleep(min(_jitter.uniform(longest / 2, longest), left))

@@ -41,6 +41,13 @@ def test_a_passing_fault_is_retried_and_counted(bucket, folder, fault):
     assert tally["bytes_fetched"] == 100
 
 
+def test_of_many_retries_the_first_is_logged(folder, caplog):
+    request, tally = opened(folder, **NO_HEDGES)
+    folder.proxy.configure(first(3, "throttle"))
+    assert request(5000).result(30) == DATA[5000:5100] and tally["retries"] == 3
+    assert caplog.messages == ["s3://bucket/a: status 503, SlowDown. Trying again for up to 300 s."]
+
+
 def test_listing_and_opening_get_past_every_fault(folder):
     urls = [folder.put(f"web/{number}") for number in range(8)]
     store = remote_store(folder.url, {"stall_seconds": 0.2, "hedge_seconds": 0.05})

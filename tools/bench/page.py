@@ -8,12 +8,19 @@ from matplotlib.figure import Figure
 
 from .baselines import LIMIT
 from .contenders import STREAM
-from .groups import cold, start, warm
+from .groups import cold, packing, remote, start, warm
 from .results import Case, Report
 from .tables import as_markdown, number
 
 _MARKER = "<!-- What follows is written by `tools/dev bench --render`. -->"
-_CHARTED = (warm.HEADLINE, cold.HEADLINE, f"{start.HEADLINE}: time")
+_OURS, _LIMITS = (STREAM, remote.LOADER), (LIMIT, remote.BARE)
+_CHARTED = (
+    warm.HEADLINE,
+    cold.HEADLINE,
+    packing.HEADLINE,
+    remote.HEADLINE,
+    f"{start.HEADLINE}: time",
+)
 
 
 def renew(page: Path, report: Report) -> None:
@@ -22,7 +29,7 @@ def renew(page: Path, report: Report) -> None:
         raise SystemExit("The page shows a whole run. Run the benchmark again without --only.")
     _draw(cases, page.with_suffix(".svg"))
     prose = page.read_text().partition(_MARKER)[0]
-    page.write_text(f"{prose}{_MARKER}\n\n{as_markdown(report)}\n")
+    page.write_text(f"{prose}{_MARKER}\n\n{as_markdown(report, with_targets=False)}\n")
 
 
 def _draw(cases: list[Case], path: Path) -> None:
@@ -39,7 +46,8 @@ def _draw_bars(axes: Axes, case: Case) -> None:
     is_time = case.unit == "ms"
     names = sorted(case.turns, key=case.median, reverse=is_time)
     for place, name in enumerate(names):
-        color = "#1f6fb4" if name.startswith(STREAM) else "#dddddd" if name == LIMIT else "#999999"
+        gray = "#dddddd" if name.startswith(_LIMITS) else "#999999"
+        color = "#1f6fb4" if name.startswith(_OURS) else gray
         least, most = min(case.turns[name]), max(case.turns[name])
         axes.barh(place, case.median(name), color=color)
         axes.plot([least, most], [place, place], color="black", linewidth=0.8)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from .results import Case, Form, Report, Target
 
@@ -12,7 +13,7 @@ def number(value: float) -> str:
     return f"{value:,.{decimals}f}"
 
 
-def as_markdown(report: Report) -> str:
+def as_markdown(report: Report, *, with_targets: bool = True) -> str:
     facts = [
         "; ".join(f"{name}: {value}" for name, value in report.machine.items()),
         ", ".join(f"{name} {version}" for name, version in report.versions.items()),
@@ -20,12 +21,21 @@ def as_markdown(report: Report) -> str:
     parts = [
         f"- Command: `{report.command}`\n- Machine: {facts[0]}\n- Versions: {facts[1]}"
         + "".join(f"\n- Skipped: {reason}" for reason in report.skipped),
-        "### Targets",
-        _table(("case", "what", "measured", "target", "met"), _target_rows(report.cases)),
+        *(_targets(report.cases) if with_targets else _ratios(report.cases)),
         "### Figures",
         _table(("case", "contender", "median", "least to most"), _figure_rows(report.cases)),
     ]
     return "\n\n".join(parts)
+
+
+def _targets(cases: Iterable[Case]) -> tuple[str, str]:
+    return "### Targets", _table(("case", "what", "measured", "target", "met"), _target_rows(cases))
+
+
+def _ratios(cases: Iterable[Case]) -> tuple[str, str]:
+    """The other targets are single figures, which the next table has."""
+    ratios = [replace(c, targets=[t for t in c.targets if t.form != "plain"]) for c in cases]
+    return "### Ratios", _table(("case", "what", "ratio"), (r[:3] for r in _target_rows(ratios)))
 
 
 def _figure_rows(cases: Iterable[Case]) -> Iterable[Sequence[str]]:

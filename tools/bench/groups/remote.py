@@ -24,6 +24,7 @@ from .remote_start import opening, resuming
 LOADER, BARE = "PipelineLoader", "bare obstore loop"
 
 _TITLE = "Object storage"
+HEADLINE = f"{_TITLE}, 128 rows a step"
 _TRAINER_SECONDS, _TRAINER_ROWS = 0.5, 32
 _OLMO_THREADS = (16, 64, 128)
 
@@ -109,7 +110,7 @@ def _rates(setting: Setting, work: Work, stream: TokenStream, bucket: Bucket) ->
     rates, times, requests, traffic = (
         {name: [turn[column] for turn in turns[name]] for name in turns} for column in range(4)
     )
-    case = Case(f"{_TITLE}, 128 rows a step", RATE, rates)
+    case = Case(HEADLINE, RATE, rates)
     case.compare(LOADER, BARE, "percent", at_least=0.8)
     if setting.peers:
         _add_olmo_core(case, setting, work, bucket)
