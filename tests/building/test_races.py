@@ -61,20 +61,20 @@ def wait_until(condition):
 
 
 def test_8_builds_at_once_succeed_and_an_importer_sees_nothing_or_one_whole_file(
-    clean, start, halting_compiler
+    tiny, start, halting_compiler
 ):
-    importer = start("-c", KEEP_IMPORTING, cwd=clean.root)
+    importer = start("-c", KEEP_IMPORTING, cwd=tiny.root)
     assert importer.stdout.readline() == "missing\n"
-    builds = [start(clean.script, cwd="/", CC=halting_compiler, HALT_SECONDS=1) for _ in range(8)]
+    builds = [start(tiny.script, cwd="/", CC=halting_compiler, HALT_SECONDS=1) for _ in range(8)]
     for build in builds:
         finish(build)
     seen = finish(importer, "stop").splitlines()
 
-    (extension,) = clean.extensions()
+    (extension,) = tiny.extensions()
     first_success = seen.index(str(extension.stat().st_ino))
     assert set(seen[:first_success]) == {"missing"}
     assert len(set(seen[first_success:])) == 1
-    assert not clean.private_folders()
+    assert not tiny.private_folders()
 
 
 def test_a_build_killed_at_a_random_moment_is_followed_by_a_good_one(tiny, start, tmp_path):
