@@ -24,10 +24,6 @@ cdef extern from "assemble.h" nogil:
     bint set_up_avx2()
     Progress assemble_avx2(const Row* row, const void* window, int width)
 
-cdef extern from "assemble_avx512.h" nogil:
-    bint has_avx512()
-    uint32_t assemble_avx512(const Row* row, const void* window, int width, const uint8_t* marks)
-
 ctypedef fused token_t:
     uint16_t
     uint32_t
@@ -36,16 +32,15 @@ cdef enum:
     SCAN_BLOCK = 32
 
 cdef bint uses_avx2 = set_up_avx2()
-cdef bint uses_avx512 = uses_avx2 and has_avx512()
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")[: 1 + uses_avx2 + uses_avx512]
+INSTRUCTION_SETS = ("portable", "avx2") if uses_avx2 else ("portable",)
 
 
 def use_instruction_set(str name not None):
     """Assemble with one of `INSTRUCTION_SETS`. The last of them is the default."""
-    global uses_avx2, uses_avx512
+    global uses_avx2
     require(name in INSTRUCTION_SETS, f"this processor has {INSTRUCTION_SETS}, not {name!r}")
-    uses_avx2, uses_avx512 = name == "avx2", name == "avx512"
+    uses_avx2 = name == "avx2"
 
 
 cdef inline int64_t find_delimiter(
@@ -186,8 +181,6 @@ cdef uint32_t assemble_row(
         row.position_ids += index * row.seq_len
     if row.segment_ends:
         row.segment_ends += index * marks_bytes(row.seq_len)
-    if uses_avx512:
-        return assemble_avx512(&row, tokens, width, marks)
     if by_delimiter:
         largest = assemble_by_delimiter(row, tokens, width)
     else:

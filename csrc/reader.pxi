@@ -15,7 +15,7 @@ cdef class Reader:
         require(files.largest_limit <= 1ULL << 8 * width, "every id must fit in the width")
         self.files, self.seq_len, self.width = files, seq_len, width
 
-    cpdef tuple read(
+    def read(
         self,
         plan,
         Assembly assembly=None,
@@ -68,9 +68,7 @@ cdef class Reader:
                 "the assembly must have these rows and this seq_len",
             )
             job.first_row = &assembly.first_row
-        cdef Share whole
-        memset(&whole, 0, sizeof(whole))
-        whole.job, whole.row, whole.stop = &job, first_row, num_rows
+        cdef Share whole = share_of(&job, first_row, num_rows)
         cdef tuple kept = None if fetched is None else tuple(fetched)
         if kept is not None:
             job.fetched = pointers_to_fetched(&job, kept)
@@ -85,6 +83,13 @@ cdef class Reader:
         job.files, job.num_files = self.files.files, self.files.count
         job.seq_len, job.width = self.seq_len, self.width
         return job
+
+
+cdef inline Share share_of(const Job* job, Py_ssize_t row, Py_ssize_t stop) noexcept:
+    cdef Share share
+    memset(&share, 0, sizeof(share))
+    share.job, share.row, share.stop = job, row, stop
+    return share
 
 
 cdef bint are_rising_rows(const Job* job, Py_ssize_t num_rows) noexcept:

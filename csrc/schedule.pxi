@@ -92,34 +92,39 @@ cdef class Schedule:
     def __dealloc__(self):
         free(self.stretches)
 
-    cpdef tuple draws(self, step, rows):
+    def draws(self, step, rows):
         """For each row: its source, its pass, and its number among the source's rows.
 
         A row after the last sample gets -1 in all three. This is the quick path: `step` must be
         an int, and `rows` None, a list, or a slice or range with step 1, all within range. For
         anything else it returns None, and the caller converts the arguments or explains the error.
         """
-        if not (self.num_steps > 0 and is_int_up_to(step, self.num_steps - 1)):
-            return None
-        cdef const Stretch* stretch = self.stretch_at(step)
-        cdef array sources = plain_rows(rows, stretch.batch_size)
+        cdef array sources = self.row_numbers(step, rows)
         if sources is None:
             return None
-        cdef Py_ssize_t num_rows = len(sources)
-        cdef int64_t steps_in = <int64_t>step - stretch.start_step
+        cdef array passes = new_numbers(len(sources)), numbers = new_numbers(len(sources))
+        cdef int64_t* columns[3]
+        columns[:] = [numbers_of(sources), numbers_of(passes), numbers_of(numbers)]
+        self.draw(step, columns, len(sources))
+        return sources, passes, numbers
+
+    cdef array row_numbers(self, step, rows):
+        if not (self.num_steps > 0 and is_int_up_to(step, self.num_steps - 1)):
+            return None
+        return plain_rows(rows, self.stretch_at(step).batch_size)
+
+    cdef int draw(self, int64_t step, int64_t** columns, Py_ssize_t num_rows) except -1:
+        cdef const Stretch* stretch = self.stretch_at(step)
+        cdef int64_t steps_in = step - stretch.start_step
         cdef int64_t first_sample = stretch.first_sample + steps_in * stretch.batch_size
         require(0 <= first_sample < self.num_samples, "a step must have a sample")
-        cdef array passes = new_numbers(num_rows), numbers = new_numbers(num_rows)
-        cdef int64_t* columns[3]
         cdef bint has_succeeded
-        columns[:] = [numbers_of(sources), numbers_of(passes), numbers_of(numbers)]
         if num_rows <= FEW_ROWS:
             has_succeeded = self.fill(stretch, first_sample, columns, num_rows)
         else:
             with nogil:
                 has_succeeded = self.fill(stretch, first_sample, columns, num_rows)
-        require(has_succeeded, "the tables are unsound")
-        return sources, passes, numbers
+        return require(has_succeeded, "the tables are unsound")
 
     cdef const Stretch* stretch_at(self, int64_t step) noexcept:
         cdef Py_ssize_t half, index = 0, count = self.num_stretches

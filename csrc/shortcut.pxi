@@ -1,5 +1,5 @@
-# The stations of a step, called one after the other with no Python between them. That saves about
-# two microseconds, which is a quarter of the time of a call that reads one row.
+# The stations of a step, called one after the other with no Python objects between them. For a call
+# that reads a few rows, making those objects would take as long as reading one row.
 
 @cython.final
 @cython.auto_pickle(False)
@@ -9,7 +9,7 @@ cdef class Shortcut:
     cdef Schedule schedule
     cdef WindowTable windows
     cdef Reader reader
-    cdef object seq_len, eot_token_id, bos_token_id, ignore_boundary_targets
+    cdef Row rule  # with no outputs
 
     def __cinit__(
         self,
@@ -18,31 +18,46 @@ cdef class Shortcut:
         Reader reader not None,
         rule,
     ):
+        cdef Assembly no_rows = Assembly(0, *rule, None, None, None, None, None)
         self.schedule, self.windows, self.reader = schedule, windows, reader
-        self.seq_len, self.eot_token_id, self.bos_token_id, self.ignore_boundary_targets = rule
+        self.rule = no_rows.first_row
+        require(self.rule.seq_len == reader.seq_len, "the rule must have the reader's seq_len")
+        require(not reader.files.has_masks, "masks need marks to be added to")
 
     def fill(self, step, rows, batch):
         """Whether it has filled `batch`. If not, the long way does, or says what is wrong."""
-        draws = self.schedule.draws(step, rows)
-        if draws is None:
+        cdef array sources = self.schedule.row_numbers(step, rows)
+        if sources is None:
             return False
-        source, pass_index, number = draws
-        row, file, offset, length = self.windows.pieces(source, number)
+        cdef Py_ssize_t i, count = len(sources)
+        cdef Row row = self.rule
+        cdef Held input_ids, targets, segment_ids, position_ids
         try:
-            assembly = Assembly.__new__(
-                Assembly,
-                len(source),
-                self.seq_len,
-                self.eot_token_id,
-                self.bos_token_id,
-                self.ignore_boundary_targets,
-                batch.input_ids,
-                batch.targets,
-                batch.segment_ids,
-                batch.position_ids,
-                None,
-            )
+            input_ids = hold_output(batch.input_ids, sizeof(int64_t), count, row.seq_len)
+            targets = hold_output(batch.targets, sizeof(int64_t), count, row.seq_len)
+            segment_ids = hold_output(batch.segment_ids, sizeof(int32_t), count, row.seq_len)
+            position_ids = hold_output(batch.position_ids, sizeof(int64_t), count, row.seq_len)
         except (TypeError, ValueError):
             return False
-        plan = (source, pass_index, row, file, offset, length, None, None)
-        return self.reader.read(plan, assembly) is None
+        row.input_ids, row.targets = <int64_t*>input_ids.view.buf, <int64_t*>targets.view.buf
+        row.segment_ids = <int32_t*>segment_ids.view.buf
+        row.position_ids = <int64_t*>position_ids.view.buf
+
+        cdef array room = new_numbers(6 * count)
+        cdef int64_t* draws[3]
+        cdef int64_t* pieces[4]
+        draws[:] = [numbers_of(sources), numbers_of(room), numbers_of(room) + count]
+        for i in range(4):
+            pieces[i] = numbers_of(room) + (2 + i) * count
+        self.schedule.draw(step, draws, count)
+        if not self.windows.fill(draws[0], draws[2], count, pieces):
+            return False
+
+        cdef Job job = self.reader.empty_job()
+        job.num_pieces, job.first_row = count, &row
+        job.row_of_piece, job.file_of_piece = pieces[0], pieces[1]
+        job.offset_of_piece, job.length_of_piece = pieces[2], pieces[3]
+        cdef Share whole = share_of(&job, 0, count)
+        with nogil:
+            run_job(&whole, 1, False)
+        return whole.outcome == OK

@@ -33,7 +33,7 @@ cdef class WindowTable:
         self.first_windows, self.spans = hold_numbers(first_windows), hold_table(spans, 3)
         self.seq_len = seq_len
 
-    cpdef tuple pieces(self, sources, numbers):
+    def pieces(self, sources, numbers):
         """The row, file, offset and length of window `numbers[i]` of `sources[i]`, for each `i`."""
         cdef Held held_sources = hold_numbers(sources), held_numbers = hold_numbers(numbers)
         cdef Py_ssize_t count = held_sources.view.shape[0]
