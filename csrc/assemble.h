@@ -33,6 +33,7 @@ typedef struct {
 #include <string.h>
 
 #define BLOCK 32
+#define PREFETCH_DISTANCE 64 /* in positions */
 #define AVX2_INLINE static inline __attribute__((target("avx2"), always_inline))
 
 /* The index has a bit for each of eight positions, set where a segment ends. The entry has the
@@ -90,6 +91,15 @@ AVX2_INLINE uint32_t largest_of_eight(__m256i eight) {
 AVX2_INLINE void widen_block(int64_t *to, const char *tokens, int width) {
     for (int i = 0; i < BLOCK; i += 4) {
         store(to + i, four_tokens_as_int64(tokens + i * width, width));
+    }
+}
+
+/* Processors fetch ahead poorly for stores that alternate between several arrays. A prefetch beyond
+ * an array's end is harmless. */
+AVX2_INLINE void prefetch_block(const void *field, int64_t position, int item_bytes) {
+    const uintptr_t ahead = (uintptr_t)field + (position + PREFETCH_DISTANCE) * item_bytes;
+    for (int i = 0; field && i < BLOCK * item_bytes; i += 64) {
+        __builtin_prefetch((const void *)(ahead + i), 1);
     }
 }
 
@@ -155,6 +165,10 @@ AVX2_INLINE Progress assemble_blocks(const Row row, const char *window, const in
             any_end = _mm256_or_si256(any_end, is_end[i]);
             largest = _mm256_max_epu32(largest, tokens);
         }
+        prefetch_block(row.input_ids, at.done, 8);
+        prefetch_block(row.targets, at.done, 8);
+        prefetch_block(row.segment_ids, at.done, 4);
+        prefetch_block(row.position_ids, at.done, 8);
         if (row.input_ids) {
             widen_block(row.input_ids + at.done, inputs, width);
         }
