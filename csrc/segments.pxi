@@ -1,10 +1,5 @@
 # From the marks that `Assembly` writes to each micro-batch's `cu_seqlens` and counts.
 
-cdef extern from "Python.h":
-    ctypedef struct PyThreadState
-    PyThreadState* PyEval_SaveThread()
-    void PyEval_RestoreThread(PyThreadState* state)
-
 cdef extern from * nogil:
     int count_bits "__builtin_popcountll" (unsigned long long bits)
 
@@ -12,6 +7,8 @@ cdef struct Tally:
     int64_t num_segments
     int64_t longest
     int64_t num_ignored
+
+cdef array NO_BOUNDS = array("i")
 
 
 cdef inline int64_t count_common_bits(
@@ -30,73 +27,73 @@ cdef inline int64_t count_common_bits(
 
 
 cdef Tally walk_micro_batch(
-    const uint8_t* marks,
-    int64_t num_rows,
-    const uint8_t* columns,
-    int64_t seq_len,
-    int32_t* bounds,
-    int64_t num_bounds,
+    const uint8_t* marks, int64_t num_rows, const uint8_t* columns, int64_t seq_len, int32_t* ends
 ) noexcept nogil:
+    """`ends` gets the end of each segment, counted through all rows."""
     cdef Tally tally = Tally(0, 0, 0)
-    cdef int64_t i, row, start, stop, num_bytes = plane_bytes(seq_len)
-    cdef const uint8_t* ends
+    cdef int64_t row, start, stop, num_bytes = plane_bytes(seq_len)
+    cdef const uint8_t* own
     for row in range(num_rows):
-        ends = marks_of_row(marks, row, seq_len)
-        tally.num_ignored += count_common_bits(ends + num_bytes, columns, num_bytes)
+        own = marks_of_row(marks, row, seq_len)
+        tally.num_ignored += count_common_bits(own + num_bytes, columns, num_bytes)
         start = 0
         while start < seq_len:
-            stop = min(next_bit(ends, start, seq_len) + 1, seq_len)
+            stop = min(next_bit(own, start, seq_len) + 1, seq_len)
+            ends[tally.num_segments] = <int32_t>(row * seq_len + stop)
             tally.num_segments += 1
             tally.longest = max(tally.longest, stop - start)
-            if tally.num_segments < num_bounds:
-                bounds[tally.num_segments] = <int32_t>(row * seq_len + stop)
             start = stop
-    for i in range(tally.num_segments + 1, num_bounds):
-        bounds[i] = <int32_t>(num_rows * seq_len)
-    if num_bounds:
-        bounds[0] = 0
     return tally
 
 
-def segment_bounds(marks, int64_t seq_len, columns, int64_t micro_batch_size, cu_seqlens):
-    """For each micro-batch: its segments, the length of the longest, and its ignored targets.
+def segment_bounds(marks, int64_t seq_len, columns, int64_t micro_batch_size, int64_t min_segments):
+    """It returns a list and an int32 array, each with a part for each micro-batch.
 
-    Ignored targets are counted only in `columns`, a plane with a bit for each position of a row.
-    Unless `cu_seqlens` is None, each of its rows gets 0, the end of every segment, and then the
-    total again, as far as there is room.
+    The list has (targets, segments, length of the longest). Targets are counted only in `columns`,
+    a plane with a bit for each position of a row. The array has 0, the end of every segment, and
+    then the last end again, so that all parts are equally long and have room for `min_segments`.
     """
     cdef Held rows = hold(marks, 2, 1, 0), counted = hold(columns, 1, 1, 0)
-    cdef Held bounds = Held.__new__(Held)
-    cdef int64_t micro, num_bounds = 0
-    cdef Tally tally
     require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
     require(rows.view.shape[1] == marks_bytes(seq_len), "the marks must be of this seq_len")
     require(counted.view.shape[0] == plane_bytes(seq_len), "each column must have a bit")
     require(0 < micro_batch_size <= INT32_MAX // seq_len, "a micro-batch must fit in 31 bits")
     require(rows.view.shape[0] % micro_batch_size == 0, "rows must make whole micro-batches")
-    cdef int64_t num_micros = rows.view.shape[0] // micro_batch_size
-    if cu_seqlens is not None:
-        bounds = hold(cu_seqlens, 2, sizeof(int32_t), PyBUF_WRITABLE)
-        require(bounds.view.shape[0] == num_micros, "each micro-batch must have its bounds")
-        num_bounds = bounds.view.shape[1]
-    cdef Tally* tallies = <Tally*>calloc(num_micros + 1, sizeof(Tally))
-    if not tallies:
+    require(0 <= min_segments < INT32_MAX, "min_segments is out of range")
+    cdef const uint8_t* kept = <const uint8_t*>counted.view.buf
+    cdef int64_t num_kept = micro_batch_size * count_common_bits(kept, kept, plane_bytes(seq_len))
+    # Every position may end a segment. Memory that is not written to costs nothing.
+    cdef int32_t* ends = <int32_t*>malloc((rows.view.shape[0] * seq_len + 1) * sizeof(int32_t))
+    cdef int64_t row, num_ends = 0
+    cdef list facts = []
+    cdef Tally tally
+    if not ends:
         raise MemoryError()
-    cdef PyThreadState* state = PyEval_SaveThread() if rows.view.shape[0] > FEW_ROWS else NULL
-    for micro in range(num_micros):
-        tallies[micro] = walk_micro_batch(
-            marks_of_row(<const uint8_t*>rows.view.buf, micro * micro_batch_size, seq_len),
-            micro_batch_size,
-            <const uint8_t*>counted.view.buf,
-            seq_len,
-            <int32_t*>bounds.view.buf + micro * num_bounds if num_bounds else NULL,
-            num_bounds,
-        )
-    if state:
-        PyEval_RestoreThread(state)
     try:
-        return [
-            (tally.num_segments, tally.longest, tally.num_ignored) for tally in tallies[:num_micros]
-        ]
+        for row in range(0, rows.view.shape[0], micro_batch_size):
+            tally = walk_micro_batch(
+                marks_of_row(<const uint8_t*>rows.view.buf, row, seq_len),
+                micro_batch_size,
+                kept,
+                seq_len,
+                ends + num_ends,
+            )
+            facts.append((num_kept - tally.num_ignored, tally.num_segments, tally.longest))
+            num_ends += tally.num_segments
+            min_segments = max(min_segments, tally.num_segments)
+        return facts, padded_bounds(ends, facts, 1 + min_segments)
     finally:
-        free(tallies)
+        free(ends)
+
+
+cdef array padded_bounds(const int32_t* ends, list facts, int64_t width):
+    cdef array bounds = clone(NO_BOUNDS, len(facts) * width, False)
+    cdef int32_t* to = <int32_t*>bounds.data.as_ints
+    cdef int64_t i, num_segments
+    for _, num_segments, _ in facts:
+        to[0] = 0
+        for i in range(1, width):
+            to[i] = ends[min(i, num_segments) - 1]
+        to += width
+        ends += num_segments
+    return bounds

@@ -139,7 +139,8 @@ class Loop:
             self.stop(Stage.IDLE)
             return None
         self.side_stream.hand_over(loaded.tensors)
-        self._totals.update(loaded.counts, steps=1)
+        for name, count in ("steps", 1), *loaded.counts.items():
+            self._totals[name] += count
         self.state = state._replace(current=loaded)
         return loaded
 

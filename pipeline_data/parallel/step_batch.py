@@ -1,7 +1,7 @@
 """One DP rank's share of a step, and its parts."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +16,9 @@ from ..tokens.batch import FIELDS, Batch
 from ..tokens.marks import Marks, bit_plane
 
 
-class MicroFacts(NamedTuple):
-    """The counts of a micro-batch. They stay on the host, so reading them never waits for a GPU."""
-
-    num_targets: int
-    num_segments: int  # with `max_segments`, that many: the rest are empty
-    max_seqlen: int
+# A micro-batch's targets, segments (with `max_segments`, that many) and longest segment. These counts
+# stay on the host, so reading them never waits for a GPU.
+MicroFacts = tuple[int, int, int]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,7 +29,8 @@ class StepBatch:
         step: The number of the step.
         rows: A NumPy array: which rows of the step's global batch these are.
         input_ids, targets, segment_ids, position_ids: As in `Batch`, with the shape
-            [micro_batch_num * micro_batch_size, seq_len / cp_size]. None if not asked for.
+            [micro_batch_num * micro_batch_size, seq_len / cp_size], or with whole rows under
+            `context_layout="whole"`. None if not asked for.
         source_ids: For each row, an index into `recipe.sources`, or -1 if the row is padding.
         cu_seqlens: For variable-length attention. It has a row for each micro-batch: 0, and the
             end of each segment when the micro-batch's whole rows are laid end to end. Shorter
@@ -52,7 +50,7 @@ class StepBatch:
     source_ids: torch.Tensor
     cu_seqlens: torch.Tensor
     rows: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
-    _facts: tuple[MicroFacts, ...] = field(repr=False)
+    _facts: list[MicroFacts] = field(repr=False)
 
     @property
     def micro_batch_num(self) -> int:
@@ -61,12 +59,12 @@ class StepBatch:
     @property
     def num_targets(self) -> int:
         """The targets of this rank that are not -100, whether or not it asked for `targets`."""
-        return sum(facts.num_targets for facts in self._facts)
+        return sum(num_targets for num_targets, _, _ in self._facts)
 
     @property
     def max_seqlen(self) -> int:
         """The length of the longest segment, or with `max_segments` always `seq_len`."""
-        return max(facts.max_seqlen for facts in self._facts)
+        return max(longest for _, _, longest in self._facts)
 
     def split(self, n: int) -> list["StepBatch"]:
         """Views of `n` micro-batches each, for a schedule whose count is fixed."""
@@ -85,8 +83,8 @@ class StepBatch:
         It has no padding, unless the loader has `max_segments`.
         """
         m = _checks.index("m", m, self.micro_batch_num, error=IndexError)
-        part = self._part(m, m + 1)
-        return replace(part, cu_seqlens=part.cu_seqlens[0, : self._facts[m].num_segments + 1])
+        part, (_, num_segments, _) = self._part(m, m + 1), self._facts[m]
+        return replace(part, cu_seqlens=part.cu_seqlens[0, : num_segments + 1])
 
     def _part(self, start: int, stop: int) -> "StepBatch":
         size = len(self.source_ids) // self.micro_batch_num
@@ -130,21 +128,19 @@ class StepBatchMaker:
         with side_stream.unpaused():
             tensors = {name: side_stream.move(array) for name, array in arrays.items()}
             side_stream.wait()
-        return StepBatch(step=step, rows=rows.copy(), **tensors, _facts=facts), list(
-            tensors.values()
-        )
+        made = StepBatch(step=step, rows=rows.copy(), **tensors, _facts=facts)
+        return made, list(tensors.values())
 
     def _cut(self, array: NDArray[Any]) -> NDArray[Any]:
         if self._num_kept == self._seq_len:
             return array
         return np.concatenate([array[:, kept] for kept in self._columns], axis=1)
 
-    def _segments(
-        self, step: int, marks: Marks
-    ) -> tuple[NDArray[np.int32], tuple[MicroFacts, ...]]:
-        arguments = marks, self._seq_len, self._kept_plane, self.micro_batch_size
-        tallies = kernels.segment_bounds(*arguments, None)
-        most_segments = max(tallies)[0]
+    def _segments(self, step: int, marks: Marks) -> tuple[NDArray[np.int32], list[MicroFacts]]:
+        facts, bounds = kernels.segment_bounds(
+            marks, self._seq_len, self._kept_plane, self.micro_batch_size, self._max_segments or 0
+        )
+        most_segments = len(bounds) // len(facts) - 1
         if self._max_segments:
             if most_segments > self._max_segments:
                 raise RecipeError(
@@ -152,12 +148,5 @@ class StepBatchMaker:
                     f"max_segments is {self._max_segments:,}. Raise it to at least that, and "
                     "resume. `python -m pipeline_data plan --micro-batch-size` suggests a value."
                 )
-            most_segments = self._max_segments
-            tallies = [(most_segments, self._seq_len, ignored) for _, _, ignored in tallies]
-        cu_seqlens = np.empty((len(tallies), 1 + most_segments), np.int32)
-        kernels.segment_bounds(*arguments, cu_seqlens)
-        num_positions = self.micro_batch_size * self._num_kept
-        return cu_seqlens, tuple(
-            MicroFacts(num_positions - num_ignored, num_segments, longest)
-            for num_segments, longest, num_ignored in tallies
-        )
+            facts = [(num_targets, most_segments, self._seq_len) for num_targets, _, _ in facts]
+        return np.ndarray((len(facts), 1 + most_segments), np.int32, bounds), facts

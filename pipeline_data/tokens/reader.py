@@ -1,5 +1,6 @@
 """The third station of a step: from a plan to the tokens of its rows."""
 
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -55,7 +56,7 @@ class TokenFiles:
             mask_rows += [TableRow(mask.stored)] if mask else []
         self.table, self.has_masks = FileTable(rows + mask_rows), bool(mask_rows)
         sizes = [[s.layout.dtype.itemsize for s in self.parts_of(f) if s] for f in range(len(rows))]
-        self._bytes_a_token = np.array(list(map(sum, sizes)), np.int64)
+        self._bytes_a_token = list(map(sum, sizes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenFiles, (self._files, self._masks, self.vocab_size)
@@ -67,7 +68,8 @@ class TokenFiles:
 
     def stored_bytes(self, plan: Plan) -> int:
         """How many bytes the pieces of `plan` take in their files, masks included."""
-        return int(self._bytes_a_token.take(plan.file) @ plan.length)
+        sizes = map(self._bytes_a_token.__getitem__, plan.file.tolist())
+        return sum(map(operator.mul, sizes, plan.length.tolist()))
 
     def num_requests(self, file: int) -> int:
         """For each piece of this file."""

@@ -149,7 +149,7 @@ def sound_call(entry):
                 "seq_len": SEQ_LEN,
                 "columns": np.ones(6, np.uint8),
                 "micro_batch_size": 1,
-                "cu_seqlens": np.zeros((n, 5), np.int32),
+                "min_segments": 5,
             },
             "find": {
                 "memory": int64([3, 3, 50, 60, 200, 201]),

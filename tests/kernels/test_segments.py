@@ -26,13 +26,16 @@ def test_bounds_and_tallies_are_those_of_the_bits(seq_len, size, num_micros, den
         "columns": np.packbits(is_counted, bitorder="little"),
         "micro_batch_size": size,
     }
-    cu_seqlens = np.full((num_micros, room), -1, np.int32)
-    tallies = kernels.segment_bounds(**arguments, cu_seqlens=cu_seqlens)
-    assert tallies == kernels.segment_bounds(**arguments, cu_seqlens=None)
+    facts, padded = kernels.segment_bounds(**arguments, min_segments=room)
 
+    expected_facts, expected_bounds = [], []
     planes = (plane[:, :seq_len].reshape(num_micros, size, seq_len) for plane in (ends, no_target))
-    for is_end, is_ignored, tally, found in zip(*planes, tallies, cu_seqlens, strict=True):
+    for is_end, is_ignored in zip(*planes, strict=True):
         is_end[:, -1] = True
         bounds = [0, *np.flatnonzero(is_end) + 1]
-        assert tally == (len(bounds) - 1, np.diff(bounds).max(), (is_ignored & is_counted).sum())
-        assert found.tolist() == (bounds + [size * seq_len] * room)[:room]
+        num_targets = (~is_ignored & is_counted).sum()
+        expected_facts.append((num_targets, len(bounds) - 1, np.diff(bounds).max()))
+        expected_bounds.append(bounds)
+    assert facts == expected_facts
+    width = max([room + 1, *map(len, expected_bounds)])
+    assert padded.tolist() == [n for own in expected_bounds for n in (own + own[-1:] * width)[:width]]
