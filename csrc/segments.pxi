@@ -3,6 +3,16 @@
 cdef extern from * nogil:
     int count_bits "__builtin_popcountll" (unsigned long long bits)
 
+cdef enum:
+    FEW_POSITIONS = 1 << 20  # up to so many, the walk keeps the GIL
+
+cdef struct Walk:
+    const uint8_t* marks
+    const uint8_t* columns
+    int64_t seq_len
+    int64_t micro_batch_size
+    int32_t* ends  # gets the end of each segment, counted from the start of its micro-batch
+
 cdef struct Tally:
     int64_t num_segments
     int64_t longest
@@ -26,24 +36,23 @@ cdef inline int64_t count_common_bits(
     return total
 
 
-cdef Tally walk_micro_batch(
-    const uint8_t* marks, int64_t num_rows, const uint8_t* columns, int64_t seq_len, int32_t* ends
-) noexcept nogil:
-    """`ends` gets the end of each segment, counted through all rows."""
-    cdef Tally tally = Tally(0, 0, 0)
-    cdef int64_t row, start, stop, num_bytes = plane_bytes(seq_len)
-    cdef const uint8_t* own
-    for row in range(num_rows):
-        own = marks_of_row(marks, row, seq_len)
-        tally.num_ignored += count_common_bits(own + num_bytes, columns, num_bytes)
-        start = 0
-        while start < seq_len:
-            stop = min(next_bit(own, start, seq_len) + 1, seq_len)
-            ends[tally.num_segments] = <int32_t>(row * seq_len + stop)
-            tally.num_segments += 1
-            tally.longest = max(tally.longest, stop - start)
-            start = stop
-    return tally
+cdef void walk_micro_batches(Walk walk, Tally* tallies, int64_t num_micros) noexcept nogil:
+    cdef int64_t micro, row, start, stop, num_bytes = plane_bytes(walk.seq_len)
+    cdef const uint8_t* marks
+    cdef Tally* tally
+    for micro in range(num_micros):
+        tally = &tallies[micro]
+        for row in range(walk.micro_batch_size):
+            marks = marks_of_row(walk.marks, micro * walk.micro_batch_size + row, walk.seq_len)
+            tally.num_ignored += count_common_bits(marks + num_bytes, walk.columns, num_bytes)
+            start = 0
+            while start < walk.seq_len:
+                stop = min(next_bit(marks, start, walk.seq_len) + 1, walk.seq_len)
+                walk.ends[tally.num_segments] = <int32_t>(row * walk.seq_len + stop)
+                tally.num_segments += 1
+                tally.longest = max(tally.longest, stop - start)
+                start = stop
+        walk.ends += tally.num_segments
 
 
 def segment_bounds(marks, int64_t seq_len, columns, int64_t micro_batch_size, int64_t min_segments):
@@ -62,38 +71,41 @@ def segment_bounds(marks, int64_t seq_len, columns, int64_t micro_batch_size, in
     require(0 <= min_segments < INT32_MAX, "min_segments is out of range")
     cdef const uint8_t* kept = <const uint8_t*>counted.view.buf
     cdef int64_t num_kept = micro_batch_size * count_common_bits(kept, kept, plane_bytes(seq_len))
-    # Every position may end a segment. Memory that is not written to costs nothing.
-    cdef int32_t* ends = <int32_t*>malloc((rows.view.shape[0] * seq_len + 1) * sizeof(int32_t))
-    cdef int64_t row, num_ends = 0
-    cdef list facts = []
+    cdef int64_t num_micros = rows.view.shape[0] // micro_batch_size
+    cdef int64_t num_positions = rows.view.shape[0] * seq_len
+    cdef Walk walk = Walk(<const uint8_t*>rows.view.buf, kept, seq_len, micro_batch_size, NULL)
     cdef Tally tally
-    if not ends:
-        raise MemoryError()
+    cdef Tally* tallies = <Tally*>calloc(num_micros + 1, sizeof(Tally))
+    # Every position may end a segment. Memory that is not written to costs nothing.
+    cdef int32_t* ends = <int32_t*>malloc((num_positions + 1) * sizeof(int32_t))
     try:
-        for row in range(0, rows.view.shape[0], micro_batch_size):
-            tally = walk_micro_batch(
-                marks_of_row(<const uint8_t*>rows.view.buf, row, seq_len),
-                micro_batch_size,
-                kept,
-                seq_len,
-                ends + num_ends,
-            )
+        if not tallies or not ends:
+            raise MemoryError()
+        walk.ends = ends
+        if num_positions <= FEW_POSITIONS:
+            walk_micro_batches(walk, tallies, num_micros)
+        else:
+            with nogil:
+                walk_micro_batches(walk, tallies, num_micros)
+        facts = []
+        for tally in tallies[:num_micros]:
             facts.append((num_kept - tally.num_ignored, tally.num_segments, tally.longest))
-            num_ends += tally.num_segments
             min_segments = max(min_segments, tally.num_segments)
-        return facts, padded_bounds(ends, facts, 1 + min_segments)
+        return facts, padded_bounds(ends, tallies, num_micros, 1 + min_segments)
     finally:
+        free(tallies)
         free(ends)
 
 
-cdef array padded_bounds(const int32_t* ends, list facts, int64_t width):
-    cdef array bounds = clone(NO_BOUNDS, len(facts) * width, False)
+cdef array padded_bounds(const int32_t* ends, const Tally* tallies, int64_t count, int64_t width):
+    cdef array bounds = clone(NO_BOUNDS, count * width, False)
     cdef int32_t* to = <int32_t*>bounds.data.as_ints
-    cdef int64_t i, num_segments
-    for _, num_segments, _ in facts:
+    cdef int64_t i
+    cdef Tally tally
+    for tally in tallies[:count]:
         to[0] = 0
         for i in range(1, width):
-            to[i] = ends[min(i, num_segments) - 1]
+            to[i] = ends[min(i, tally.num_segments) - 1]
         to += width
-        ends += num_segments
+        ends += tally.num_segments
     return bounds

@@ -202,7 +202,7 @@ def lets_another_thread_run(function, arguments, attempts):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_releases_the_gil(sound_call, name):
-    assert lets_another_thread_run(*sound_call(name, 10_000), attempts=20_000)
+    assert lets_another_thread_run(*sound_call(name, 30_000), attempts=20_000)
 
 
 def test_the_probe_notices_a_call_that_keeps_the_gil():
