@@ -30,7 +30,8 @@ cdef int64_t convert_items(
 ) noexcept nogil:
     cdef item_t limit = <item_t>id_limit
     cdef int64_t i
-    if limit == id_limit and any_reaches(items, count, limit):  # else no item can be that large
+    # If the limit does not fit in `item_t`, no item can reach it.
+    if limit == id_limit and any_reaches(items, count, limit):
         for i in range(count):
             if items[i] >= limit:
                 return i

@@ -1,7 +1,7 @@
 # Finding the documents around some tokens of a file, in few and wide reads of its index.
 #
 # A file's bounds are 0, then the `count` ends that its index stores, then its number of tokens.
-# They never fall, and two neighbours enclose a document.
+# They are sorted, and two neighbours enclose a document.
 
 from cpython.ref cimport PyObject
 from libc.math cimport sqrt
@@ -95,7 +95,7 @@ cdef int read_numbers(
     return outcome
 
 
-cdef bint never_fall(const int64_t* values, int64_t count) noexcept nogil:
+cdef bint is_sorted(const int64_t* values, int64_t count) noexcept nogil:
     """Whether none is negative or below the one before it. Compilers vectorize this form."""
     cdef uint64_t signs = values[0]
     cdef int64_t i
@@ -107,7 +107,7 @@ cdef bint never_fall(const int64_t* values, int64_t count) noexcept nogil:
 cdef int sequences_to_offsets(
     Searcher* searcher, const Index* index, int64_t* values, int64_t count
 ) noexcept nogil:
-    if not never_fall(values, count) or values[count - 1] > index.num_sequences:
+    if not is_sorted(values, count) or values[count - 1] > index.num_sequences:
         return BAD_INDEX
     cdef int64_t i, first = values[0], stop = min(values[count - 1] + 1, index.num_sequences)
     if not reserve(&searcher.offsets, stop - first + 1, sizeof(int64_t)):
@@ -143,7 +143,7 @@ cdef int read_bounds(
 
 
 cdef inline int64_t count_below(const int64_t* values, int64_t count, int64_t limit) noexcept nogil:
-    """How many of `values`, which never fall, are below `limit`."""
+    """How many of `values`, which are sorted, are below `limit`."""
     cdef int64_t half, first = 0
     while count > 1:
         half = count // 2
@@ -161,7 +161,7 @@ cdef int find_bounds(
     the wanted ones are, and reads those with a margin. If that misses, it has found closer ones.
     """
     cdef int64_t low = 0, low_token = 0, high = index.count + 1, high_token = index.num_tokens
-    cdef int64_t first, count, left, right, turn = 0
+    cdef int64_t first, count, left, right, attempt = 0
     cdef double density, guess, last_guess, doubt, margin, widening = 1
     cdef bint may_probe = True
     cdef int64_t* values
@@ -170,8 +170,8 @@ cdef int find_bounds(
         density = <double>(high - low) / (high_token - low_token)
         guess = low + (start - low_token) * density
         last_guess = low + (stop - low_token) * density
-        doubt = 4 * sqrt(max(0.0, min(guess - low, high - last_guess)))
-        if may_probe and turn >= 3 and turn % 2:  # lengths are uneven, so bisect now and then
+        doubt = 4 * sqrt(max(0.0, min(guess - low, high - last_guess)))  # the guess's likely error
+        if may_probe and attempt >= 3 and attempt % 2:  # lengths are uneven: bisect at times
             guess = last_guess = (low + high) / 2.0
             margin = PROBE_ENDS / 2
         elif may_probe and doubt > WIDEST_MARGIN:
@@ -188,7 +188,7 @@ cdef int find_bounds(
         if outcome != OK:
             return outcome
         values[0], values[count + 1] = low_token, high_token
-        if not never_fall(values, count + 2):
+        if not is_sorted(values, count + 2):
             return BAD_INDEX
         left = count_below(values, count + 2, start + 1) - 1
         right = count_below(values, count + 2, stop)
@@ -200,4 +200,4 @@ cdef int find_bounds(
             low, low_token = first + left - 1, values[left]
         if right <= count:
             high, high_token = first + right - 1, values[right]
-        turn += 1
+        attempt += 1

@@ -152,13 +152,14 @@ cdef void* find_rows(void* argument) noexcept nogil:
     return NULL
 
 
-cdef void find_in_threads(Finder whole, int num_threads) noexcept nogil:
-    """Threads start at the first part of an index that is not in the page cache."""
+cdef void find_in_threads(Finder whole, int num_threads, bint cached_first) noexcept nogil:
+    """With `cached_first`, threads start at the first part of an index that is not in the cache."""
     cdef Finder finders[MAX_THREADS]
     cdef int i
     finders[0] = whole
     finders[0].searcher.stops_at_miss = num_threads > 1
-    find_rows(finders)
+    if cached_first:
+        find_rows(finders)
     cdef Task* first = finders[0].task
     cdef Py_ssize_t count = whole.stop - first
     num_threads = min(num_threads, count, <int>MAX_THREADS)
@@ -263,7 +264,8 @@ cdef class DocumentRows:
                     tasks[i].marks = first_marks + i * row_bytes
                     memset(tasks[i].marks, 0, row_bytes)
                     tasks[i].marks[row_bytes - 1] = True
-                find_in_threads(whole, num_threads)
+                # Facts alone are asked of many rows at once, and packing those is worth threads.
+                find_in_threads(whole, num_threads, first_marks != NULL)
                 for i in range(count):
                     (<Facts*>held_facts.view.buf)[i] = tasks[i].facts
             return pieces_of(tasks, count), failures_of(tasks, count)

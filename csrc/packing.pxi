@@ -67,6 +67,7 @@ cdef bint lay_out(Packer* packer, int64_t most_pieces) noexcept nogil:
 cdef void cut_documents(
     Packer* packer, Bounds bounds, const Group* group, Counts* counts
 ) noexcept nogil:
+    """`groups` of docs/order.md, for one group."""
     cdef int64_t i, start, end, stop, count = 0, tokens = 0, documents = 0
     cdef int64_t seq_len = packer.seq_len, first = group.start, last = group.stop
     cdef Piece* pieces = packer.pieces
@@ -143,6 +144,7 @@ cdef inline int32_t pop_row(const Packer* packer, uint64_t gap) noexcept nogil:
 
 cdef inline void push_row(const Packer* packer, uint64_t gap, int32_t row) noexcept nogil:
     cdef uint64_t bits = packer.sizes[gap >> 6]
+    # The stack's old top, or -1 if it was empty.
     packer.below[row] = packer.top[gap] | (<int32_t>(bits >> (gap & 63) & 1) - 1)
     packer.top[gap] = row
     packer.sizes[gap >> 6] = bits | 1ULL << (gap & 63)
@@ -162,7 +164,7 @@ cdef bint is_document(Bounds bounds, const Group* group, Piece piece) noexcept n
 cdef int32_t place_pieces(
     Packer* shared, Bounds bounds, const Group* group, Counts* counts
 ) noexcept nogil:
-    """Returns how many rows have a piece."""
+    """`pack` of docs/order.md. Returns how many rows have a piece."""
     cdef Packer packer = shared[0]  # a copy, which the compiler can keep in registers
     cdef int64_t most_rows = group.num_rows if group.packing == BEST_FIT else INT32_MAX
     cdef int64_t i, gap, size, num_placed = 0

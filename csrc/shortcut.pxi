@@ -1,10 +1,13 @@
 # The stations of a step, called one after the other with no Python objects between them. For a call
 # that reads a few rows, making those objects would take as long as reading one row.
 
+cdef array NO_BYTES = array("B")
+
+
 @cython.final
 @cython.auto_pickle(False)
 cdef class Shortcut:
-    """For a stream of windows in local files, without masks. `rule` is its `RowRule`."""
+    """For a stream of windows in local files. `rule` is its `RowRule`."""
 
     cdef Schedule schedule
     cdef WindowTable windows
@@ -22,7 +25,6 @@ cdef class Shortcut:
         self.schedule, self.windows, self.reader = schedule, windows, reader
         self.rule = no_rows.first_row
         require(self.rule.seq_len == reader.seq_len, "the rule must have the reader's seq_len")
-        require(not reader.files.has_masks, "masks need marks to be added to")
 
     def fill(self, step, rows, batch):
         """Whether it has filled `batch`. If not, the long way does, or says what is wrong."""
@@ -57,6 +59,10 @@ cdef class Shortcut:
         job.num_pieces, job.first_row = count, &row
         job.row_of_piece, job.file_of_piece = pieces[0], pieces[1]
         job.offset_of_piece, job.length_of_piece = pieces[2], pieces[3]
+        cdef array marks
+        if self.reader.files.has_masks:
+            marks = clone(NO_BYTES, count * marks_bytes(row.seq_len), True)
+            job.marks = <uint8_t*>marks.data.as_uchars
         cdef Share whole = share_of(&job, 0, count)
         with nogil:
             run_job(&whole, 1, False)

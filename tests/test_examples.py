@@ -53,6 +53,8 @@ def test_the_demo_takes_a_users_files_and_says_what_they_lack(tmp_path):
 def test_the_demo_takes_the_recipe_that_tokenize_writes(tmp_path):
     tokenize = [sys.executable, "-m", "pipeline_data", "tokenize", "BUILD.md", "--out", tmp_path]
     subprocess.run(tokenize, cwd=ROOT, check=True, timeout=60)
+    with open(tmp_path / "recipe.toml", "a") as recipe:  # the demo keeps its own sizes
+        recipe.write("\n[[phases]]\nstart_step = 4\nseq_len = 64\nglobal_batch_size = 3\n")
     assert_trains_and_resumes(run("demo", "--recipe", tmp_path / "recipe.toml", "--steps", 6))
 
 

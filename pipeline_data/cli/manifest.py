@@ -50,11 +50,28 @@ class Manifest:
                     f"{path} has version {version}, but this release of pipeline_data knows "
                     f"{_VERSION}. Upgrade it."
                 )
-            return cls(**fields)
+            manifest = cls(**fields)
+            manifest.check_types()
+            return manifest
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise CommandError(
                 f"{path} is damaged, or `tokenize` did not write it. Copy it again or move it away."
             ) from None
+
+    def check_types(self) -> None:
+        """Raises a `TypeError` or a `KeyError` if a field is not as `write` makes it."""
+        names = [self.tokenizer]
+        numbers = [self.shard_bytes, self.vocab_size or 0, self.eot_token_id or 0]
+        for shard in self.shards:
+            names += [shard["name"], shard["text_sha256"]]
+            numbers += [shard["documents"], shard["tokens"], shard.get("targets", 0)]
+            if self.settings:
+                names.append(shard["source"])
+                numbers += [shard["longest"], shard["eot_token_id"] or 0]
+        kinds: dict[type, list[Any]]
+        kinds = {str: names, int: numbers, list: [self.shards], dict: [self.settings]}
+        if any(type(value) is not kind for kind, values in kinds.items() for value in values):
+            raise TypeError
 
     def write(self, folder: Path) -> None:
         fields = {"version": _VERSION if self.settings else 1, **vars(self)}

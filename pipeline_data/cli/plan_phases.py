@@ -57,7 +57,7 @@ def _phase(
 def with_all_sources(
     phases: list[Report], names: Sequence[str], *, always: bool = False
 ) -> list[Report]:
-    """Programs index a phase's sources as they do the recipe's, unless that would be too many."""
+    """List every source in every phase, in the recipe's order, unless that makes too many."""
     if len(phases) * len(names) > _MOST_ENTRIES and not always:
         return phases
     entries, full = {name: _idle(name, 0.0) for name in names}, []

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from posixpath import basename, dirname, join
 
 from ..errors import TokenFileError
-from ..storage.paths import sort_key
+from ..storage.paths import read_whole, sort_key
 from ..storage.search import Search
 from ..storage.store import Kind, Store
 from ..storage.survey import Survey
@@ -45,7 +45,7 @@ def data_path(store: Store, path: str) -> str:
         return path
     data = path.removesuffix(".idx") + ".bin"
     if kind and not kind_of(data):
-        raise TokenFileError(f"{path} is an index whose tokens are missing. Copy {data} too.")
+        raise _lone_index_error(path, data)
     return data
 
 
@@ -85,8 +85,12 @@ def find_token_files(store: Survey, pattern: str, report: Report = raise_error) 
             f"{pattern} matches no token file{passed}. Check the path, and that it is mounted."
         )
     root = search.root(pattern)
-    for error in _mixed_splits(pattern, [path.removeprefix(root) for path in paths]):
-        report(error)
+    if mixed := mixed_splits([path.removeprefix(root).lstrip("/") for path in paths]):
+        message = (
+            f"{pattern} holds training data ({mixed[0]}) beside held-out data ({mixed[1]}). Narrow "
+            "it to one of them, with a glob such as *train*. To read both, name each in a list."
+        )
+        report(TokenFileError(message))
     return paths
 
 
@@ -113,8 +117,7 @@ def _unfinished_folders(store: Store, candidates: Collection[str]) -> Iterator[T
     written = (p for p in candidates if re.match(r"shard-\d+\.|tokenize\.json$", basename(p)))
     for folder in sorted(set(map(dirname, written))):
         if store.kind(manifest := join(folder, "tokenize.json")) is Kind.FILE:
-            with store.open(manifest) as file:
-                text = file.read(0, file.size_bytes)
+            text = read_whole(store, manifest)
             try:
                 if json.loads(text)["finished"] is not False:
                     continue
@@ -134,11 +137,12 @@ def _matching_prefixes(store: Store, search: Search, pattern: str) -> dict[str, 
     if pattern.endswith(("*", "*.bin")):  # such a glob has matched them already
         return {}
     matches_others = bool(search.matches(pattern))
-    return {
+    data_files = {
         path: kind
         for path, kind in search.files(pattern + ".bin").items()
         if not matches_others or store.kind(path.removesuffix(".bin") + ".idx")
     }
+    return data_files | search.files(pattern + ".idx")  # so that a lone index is noticed
 
 
 def _may_hold_tokens(path: str) -> bool:
@@ -156,13 +160,17 @@ def _lone_indexes(store: Store, candidates: Collection[str]) -> Iterator[TokenFi
             if stem == path or stem in candidates or stem + data_ending in candidates:
                 continue
             if not store.kind(stem + data_ending):
-                yield TokenFileError(
-                    f"{path} is an index whose tokens are missing. "
-                    f"Copy {stem + data_ending} too, or remove the index."
-                )
+                yield _lone_index_error(path, stem + data_ending)
 
 
-def _mixed_splits(pattern: str, names: list[str]) -> Iterator[TokenFileError]:
+def _lone_index_error(index: str, data: str) -> TokenFileError:
+    return TokenFileError(
+        f"{index} is an index whose tokens are missing. Copy {data} too, or remove the index."
+    )
+
+
+def mixed_splits(names: Collection[str]) -> tuple[str, str] | None:
+    """A name that says it is for training and one that says it is held out, if there are both."""
     words_of = {name: re.findall(r"[a-z]+", _words_apart(name).lower()) for name in names}
     # A word that all names have, as in train_test_split/, does not mark a file as held out.
     shared = {word: min(w.count(word) for w in words_of.values()) for word in _HELD_OUT_WORDS}
@@ -172,12 +180,7 @@ def _mixed_splits(pattern: str, names: list[str]) -> Iterator[TokenFileError]:
     }
     held_out = [name for name in names if is_held_out[name]]
     training = [n for n in names if not is_held_out[n] and {"train", "training"} & {*words_of[n]}]
-    if held_out and training:
-        yield TokenFileError(
-            f"{pattern} holds training data ({training[0].lstrip('/')}) beside held-out data "
-            f"({held_out[0].lstrip('/')}). Narrow it to one of them, with a glob such as "
-            "*train*. To read both, name each in a list."
-        )
+    return (training[0], held_out[0]) if held_out and training else None
 
 
 def _words_apart(name: str) -> str:

@@ -39,7 +39,7 @@ class Delimiters(NamedTuple):
 
 
 class DocumentEnds(NamedTuple):
-    """The end of each document but the last, which ends with the file. They never fall.
+    """The end of each document but the last, which ends with the file. They are sorted.
 
     They are `num_ends` int64 from `first_byte` on, in an index file or in `memory`.
     """
@@ -66,7 +66,7 @@ class DocumentEnds(NamedTuple):
         return found.with_digest(found._read_memory)
 
     def with_digest(self, read: ReadBytes) -> Self:
-        """It also checks the sample."""
+        """A copy whose `digest` is set from a sample of the ends. It raises if that is damaged."""
         parts = sample_ranges(self.num_ends, _SAMPLE_ENDS)
         sample = np.concatenate([self._read(read, part.start, len(part)) for part in parts])
         self._check_rising(sample, self.num_tokens)

@@ -1,8 +1,9 @@
 """From a source's patterns to its token files in order, each with the name of its loss mask."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
-from posixpath import dirname
+from posixpath import basename, dirname
 from typing import NamedTuple
 
 from ..errors import TokenFileError
@@ -60,17 +61,32 @@ def _with_named_masks(files: list[Listed], masks: list[str]) -> list[Listed]:
             f"There are {len(files):,} token files but {len(masks):,} loss masks, such as "
             f"{masks[0]}. Name one mask for each file in loss_mask_paths, in the order of paths."
         )
-    pairs = [file._replace(mask_path=mask) for file, mask in zip(files, masks, strict=True)]
-    paths = {file.path for file in files}
-    for path, _, mask in pairs:
-        assert mask
-        by_name = mask_names.tokens_of(mask) or mask.removesuffix(".loss")
-        if by_name in paths and by_name != path:
-            raise TokenFileError(
-                f"{mask} is the mask of {by_name}, but stands in the place of {path}'s. "
-                "Give loss_mask_paths the order of paths."
-            )
-    return pairs
+    _refuse_other_order([file.path for file in files], masks)
+    return [file._replace(mask_path=mask) for file, mask in zip(files, masks, strict=True)]
+
+
+def _refuse_other_order(paths: list[str], masks: list[str]) -> None:
+    """Shards of equal size would take each other's masks in silence, so compare their names."""
+    stems = [mask_names.tokens_of(mask) or mask.removesuffix(".loss") for mask in masks]
+    keys: list[Callable[[str], str]] = [str, basename, _numbers_in]
+    for key in keys:
+        own, of_masks = list(map(key, paths)), list(map(key, stems))
+        named = dict(zip(own, paths, strict=True))
+        if own == of_masks and len(named) == len(own):
+            return
+        if key is _numbers_in and sorted(own) != sorted(of_masks):
+            return  # the masks are numbered in a way of their own
+        for path, mask, own_key, mask_key in zip(paths, masks, own, of_masks, strict=True):
+            if mask_key != own_key and mask_key in named:
+                raise TokenFileError(
+                    f"{mask} is the mask of {named[mask_key]}, but stands in the place of "
+                    f"{path}'s. Give loss_mask_paths the order of paths. If sorting gives them "
+                    "different orders, name each file in a list."
+                )
+
+
+def _numbers_in(path: str) -> str:
+    return " ".join(re.findall(r"\d+", basename(path)))
 
 
 def _with_masks_beside(store_of: StoreOf, files: list[Listed], ignore: bool) -> list[Listed]:
@@ -83,12 +99,16 @@ def _with_masks_beside(store_of: StoreOf, files: list[Listed], ignore: bool) -> 
     if labels:
         raise mask_names.mask_error(min(labels).path)
 
+    forbidden: list[str] = []
+
     def with_mask(file: Listed) -> Listed:
         store, partner = store_of(file.path), mask_names.mask_of(file.path)
         if partner in paths:
             return file._replace(mask_path=partner)
         if store.has_file(file.path + ".loss"):
             return file._replace(mask_path=file.path + ".loss")
+        if store.is_forbidden(file.path + ".loss"):
+            forbidden.append(file.path + ".loss")
         if partner and store.kind(partner):
             warnings.warn(
                 f"{file.path} has the loss mask {partner} beside it, which is not applied, so "
@@ -99,6 +119,13 @@ def _with_masks_beside(store_of: StoreOf, files: list[Listed], ignore: bool) -> 
 
     tokens = in_parallel(with_mask, tokens)
     _refuse_lost_masks(tokens)
+    if forbidden:
+        warnings.warn(
+            f"The server does not say whether there is a loss mask {min(forbidden)}, so every "
+            "token is trained on. If there is one, get permission to read it, or sign its URL "
+            "too. If there is none, set ignore_loss_mask.",
+            stacklevel=1,
+        )
     return tokens
 
 

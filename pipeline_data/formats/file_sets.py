@@ -46,6 +46,18 @@ def refuse_mixed_formats(pattern: str, files: Sequence[TokenFile]) -> None:
             )
 
 
+def warn_of_unnamed_mask(files: Sequence[TokenFile]) -> None:
+    wide = {file.num_tokens: file for file in files if file.dtype.itemsize > 1}
+    for file in files:
+        if file.dtype.itemsize == 1 and (other := wide.get(file.num_tokens)):
+            warnings.warn(
+                f"{file.path} is trained on as tokens, but has one byte for each token of "
+                f"{other.path}. If it is a loss mask, name it in loss_mask_paths.",
+                stacklevel=1,
+            )
+            return
+
+
 def _extension(file: TokenFile) -> str:
     """The file's extension, or "" if that is a shard's number, as in `tokens.001`."""
     extension = os.path.splitext(file)[1].lower()
@@ -62,6 +74,13 @@ def check_declared_dtype(files: Sequence[TokenFile], delimiters: Sequence[int]) 
                 f'{delimiter:,}. Pass dtype="{wider_dtype(file.dtype)}", or the delimiter of its '
                 "own tokenizer."
             )
+    largest = max(delimiters, default=0)
+    if narrow := [file for file in files if largest > np.iinfo(file.dtype).max]:
+        warnings.warn(
+            f"{narrow[0].path} is {narrow[0].dtype.name}, which cannot hold the delimiter "
+            f"{largest:,}. Check that the recipe's delimiter is of this file's tokenizer.",
+            stacklevel=1,
+        )
     for file in headerless:
         if not (suspicion := file.suspicion):
             continue

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import TokenFileError
-from ..storage.store import OpenFile
+from ..storage.store import HEAD_BYTES, OpenFile
 from ..storage.survey import Survey
 from .signatures import LFS_POINTER
-
-HEAD_BYTES = 4096
 
 
 class Candidate(NamedTuple):

@@ -78,7 +78,7 @@ def parse_index(file: Candidate) -> Index | None:
         )
     # An index that is cut inside the magic, or has a damaged byte there, is still one.
     num_wrong = sum(found != wanted for found, wanted in zip(header, MAGIC, strict=False))
-    if num_wrong > len(header) // HEADER.size:
+    if num_wrong > (1 if len(header) >= HEADER.size else 0):
         return None
     _, version, code, count, documents = HEADER.unpack(header.ljust(HEADER.size, b"\0"))
     is_fairseq = size_bytes == _FAIRSEQ_HEADER_BYTES + 12 * count

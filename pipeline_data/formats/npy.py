@@ -8,7 +8,8 @@ import threading
 import numpy as np
 
 from ..errors import TokenFileError
-from .layout import HEAD_BYTES, Candidate, Layout, check_integers, check_size
+from ..storage.store import HEAD_BYTES
+from .layout import Candidate, Layout, check_integers, check_size
 
 _LONGEST_HEADER_BYTES = 2**14  # NumPy refuses a longer one
 _WITHOUT_MAGIC = re.compile(rb".{10,48}?(\{'descr': '|'fortran_order': )", re.DOTALL)

@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import os
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from posixpath import splitext
@@ -38,9 +39,9 @@ class Scan(NamedTuple):
         """A measure of the work. An index is quick to read, whatever its tokens' size."""
         return self.file.stored.size_bytes // (1 if self.delimiters else 8)
 
-    def blocks(self, advance: Callable[[int], object] = int) -> Iterator[Ends]:
+    def blocks(self, advance: Callable[[int], object] = lambda tokens: None) -> Iterator[Ends]:
         """The end of each document but the last, checked. `advance` is told of the tokens done."""
-        last = done = 0
+        last = 0
         if self.delimiters:
             found = _by_delimiters(self.file, self.delimiters)
         elif self.file.format == "megatron":
@@ -51,10 +52,20 @@ class Scan(NamedTuple):
             if ends[-1] > self.file.num_tokens or (np.diff(ends, prepend=last) < 0).any():
                 raise damage_error(self.origin, self.file.num_tokens)
             yield ends[(np.diff(ends, prepend=last) > 0) & (ends < self.file.num_tokens)]
+            advance(int(ends[-1]) - last)
             last = int(ends[-1])
-            advance(last - done)
-            done = last
-        advance(self.file.num_tokens - done)
+        if not self.delimiters and last < self.file.num_tokens:
+            short = f"{self.origin} covers {last:,} of the {self.file.num_tokens:,} tokens"
+            if not last:
+                raise TokenFileError(
+                    f"{short} of {self.file.path}. Copy it again, or move it away."
+                )
+            warnings.warn(
+                f"{short} of {self.file.path}, so the rest is taken for one document. If that is "
+                "not meant, copy it again.",
+                stacklevel=1,
+            )
+        advance(self.file.num_tokens - last)
 
     def run(self) -> DocumentEnds:
         ends = np.concatenate([np.empty(0, np.int64), *self.blocks()])

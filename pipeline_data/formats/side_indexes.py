@@ -64,8 +64,7 @@ class SideIndex:
     def write(self, path: Path, advance: Callable[[int], object]) -> int:
         """Write it to a local `path`, whole or not at all. Returns the number of documents."""
         count = 0
-        # Jobs that index the same corpus at once each have a hidden file of their own.
-        partial = atomic.hidden(path.with_name(f"{path.name}.{os.urandom(4).hex()}"))
+        partial = atomic.hidden(path, atomic.random_tag())
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "wb") as file:

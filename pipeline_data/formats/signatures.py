@@ -30,7 +30,7 @@ _ALL = (
     Signature("compressed with LZ4", "compressed", rb"\x04\x22\x4d\x18[\x40-\x7d][@P`p]"),
     Signature("an Arrow file", "arrays", rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0"),
     Signature("an HDF5 file", "arrays", rb"\x89HDF\r\n\x1a\n"),
-    Signature("a safetensors file", "arrays", rb'.{4}\0{4}\{"'),
+    Signature("a safetensors file", "arrays", rb'.{4}\0{4}\{"[^\0]{6}'),
 )
 
 

@@ -1,6 +1,7 @@
 """Data iterators for Megatron-Core's pipeline schedules. See docs/megatron.md."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -192,13 +193,21 @@ def _check(loader: PipelineLoader, packed: bool) -> None:
             "Megatron's stages ask for data at different times, so with prefetch=0 they would wait "
             "for each other for ever. Leave prefetch at 1 or more."
         )
+    num_steps = loader.stream.num_steps or 0
+    if loader.stream.split == "validation" and (loader.end_step or 0) > num_steps:
+        warnings.warn(
+            f"An evaluation takes {loader.end_step:,} steps, but the validation split has "
+            f"{num_steps:,}, so each will see other rows. Lower eval_iters, or hold out more.",
+            stacklevel=3,
+        )
     if packed and loader.micro_batch_size != 1:
         raise ValueError(
             f"Megatron takes packed documents one row at a time, but micro_batch_size is "
             f"{loader.micro_batch_size}. Make it 1, or pass packed=False."
         )
     if packed and place.cp_size > 1:
-        # Only the last step, because a state may be loaded that skips the sources of earlier ones.
+        # Check only the last step now, because a state that is loaded later may skip earlier
+        # phases. `_Shared.get` checks each step as it comes.
         end_step = loader.stream.parts.schedule.end_step
         _check_documents_divide(loader, max(0, min(loader.end_step or end_step, end_step) - 1))
 

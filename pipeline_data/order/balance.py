@@ -11,19 +11,19 @@ _MOST_SWAPS = 32
 
 
 def deal(costs: Costs, dp_size: int) -> NDArray[np.int64]:
-    """[dp_size, rows of a rank]: each rank's rows, dearest first. The ranks' sums are nearly equal.
+    """[dp_size, rows of a rank]: each rank's rows, costliest first, with nearly equal sums.
 
-    Since every rank starts with its dearest rows, micro-batches that run at the same time are
+    Since every rank starts with its costliest rows, micro-batches that run at the same time are
     alike too. With costs 9 1 5 5, two ranks get the rows 0 1 and 2 3. All is in integers and ties
     go by row number, so every rank computes the same deal.
     """
     by_cost = np.argsort(-costs, kind="stable")
     sorted_costs = costs[by_cost]
-    hands = _dearest_to_least_loaded(sorted_costs.tolist(), dp_size)
+    rows_by_rank = _costliest_to_least_loaded(sorted_costs.tolist(), dp_size)
     for _ in range(_MOST_SWAPS):
-        if not _relieve_slowest(hands, sorted_costs):
+        if not _relieve_slowest(rows_by_rank, sorted_costs):
             break
-    return by_cost[np.sort(hands)]
+    return by_cost[np.sort(rows_by_rank)]
 
 
 def in_plain_order(num_rows: int, dp_size: int, micro_batch_size: int) -> NDArray[np.int64]:
@@ -32,24 +32,24 @@ def in_plain_order(num_rows: int, dp_size: int, micro_batch_size: int) -> NDArra
     return by_micro_batch.swapaxes(0, 1).reshape(dp_size, -1)
 
 
-def slowest(costs: Costs, hands: NDArray[np.int64]) -> int:
-    return int(costs[hands].sum(axis=1).max())
+def slowest(costs: Costs, rows_by_rank: NDArray[np.int64]) -> int:
+    return int(costs[rows_by_rank].sum(axis=1).max())
 
 
-def _dearest_to_least_loaded(costs: list[int], dp_size: int) -> NDArray[np.int64]:
-    hands: list[list[int]] = [[] for _ in range(dp_size)]
+def _costliest_to_least_loaded(costs: list[int], dp_size: int) -> NDArray[np.int64]:
+    rows_by_rank: list[list[int]] = [[] for _ in range(dp_size)]
     loads = [(0, rank) for rank in range(dp_size)]  # of the ranks that have room
     for row, cost in enumerate(costs):
         load, rank = heapq.heappop(loads)
-        hands[rank].append(row)
-        if len(hands[rank]) < len(costs) // dp_size:
+        rows_by_rank[rank].append(row)
+        if len(rows_by_rank[rank]) < len(costs) // dp_size:
             heapq.heappush(loads, (load + cost, rank))
-    return np.array(hands, np.int64)
+    return np.array(rows_by_rank, np.int64)
 
 
-def _relieve_slowest(hands: NDArray[np.int64], costs: Costs) -> bool:
+def _relieve_slowest(rows_by_rank: NDArray[np.int64], costs: Costs) -> bool:
     """Swap a row of the slowest rank for a cheaper one, if that leaves both ranks quicker."""
-    held = costs[hands]
+    held = costs[rows_by_rank]
     loads = held.sum(axis=1)
     rank = int(loads.argmax())
     lead = (loads[rank] - loads)[:, None]
@@ -61,5 +61,6 @@ def _relieve_slowest(hands: NDArray[np.int64], costs: Costs) -> bool:
     other = np.unravel_index(gains.argmax(), gains.shape)
     if gains[other] <= 0:
         return False
-    hands[other], hands[rank, partners[other]] = hands[rank, partners[other]], hands[other]
+    partner = rank, partners[other]
+    rows_by_rank[other], rows_by_rank[partner] = rows_by_rank[partner], rows_by_rank[other]
     return True

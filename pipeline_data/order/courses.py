@@ -51,7 +51,8 @@ def courses_of(
 ) -> Iterator[tuple[Leg, list[Course]]]:
     """For each leg, the course of each source in its mix.
 
-    A source takes up a course only by being drawn, so a `seq_len` that passes it by costs nothing.
+    A source changes course only when it is drawn. So at a `seq_len` at which it is never drawn, it
+    loses none of its tokens.
     """
     latest: dict[int, Course] = {}
     for leg in timeline.legs():
@@ -75,11 +76,13 @@ def courses_of(
 
 
 def _next_unit(old: Course, draws: int, seq_len: int) -> Course:
-    units_begun, rows_lost = divmod(-_position(old, draws), old.unit_rows)
+    position = _position(old, draws)
+    rows_lost = -position % old.unit_rows  # the rest of the unit that has been begun
+    units_begun = (position + rows_lost) // old.unit_rows
     unit_rows = old.unit // seq_len
     num_rows = old.num_rows // old.unit_rows * unit_rows
     passes = old.passes_after(draws + rows_lost)
-    return Course(seq_len, old.unit, num_rows, draws, -units_begun * unit_rows, passes)
+    return Course(seq_len, old.unit, num_rows, draws, units_begun * unit_rows, passes)
 
 
 def _new_pass(old: Course, draws: int, seq_len: int, num_rows: int) -> Course:

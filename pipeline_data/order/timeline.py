@@ -13,7 +13,7 @@ from .mixture import Mixture
 
 
 class Mix(NamedTuple):
-    """The sources that some steps draw from. The others cost it nothing, however many they are."""
+    """The sources that some steps draw from. Only those with a weight above 0 are stored."""
 
     mixture: Mixture
     sources: NDArray[np.int64]  # the recipe's index of each of the mixture's sources
@@ -53,7 +53,7 @@ class Leg(NamedTuple):
         return self.stretches[0].seq_len
 
     def first_step_beyond(self, leaf: int, draws: int) -> int | None:
-        """The first step that trains on a later draw of the mix's source `leaf` than so many."""
+        """The first step that trains on source `leaf` once it has had `draws` draws."""
         mix, sample = self.mix, self.stretches[0].first_sample
         while True:
             drawn = int(mix.carried[leaf]) + mix.mixture.count_of(leaf, sample)

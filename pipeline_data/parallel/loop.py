@@ -129,7 +129,8 @@ class Loop:
             return state.current
         assert run
         self.check_usable()
-        # If Ctrl-C struck between the queue and the last line, a step would be lost from the run.
+        # The loop counts as failed while it waits. If Ctrl-C strikes after a step has left the
+        # queue, the next call thus starts the run again, and does not skip that step.
         self.state = state._replace(stage=Stage.FAILED)
         with self.side_stream.pause_lifted(only_if=not run.prefetcher.is_ready):
             loaded = self._waiting(run.get, state.step)
@@ -145,7 +146,7 @@ class Loop:
         return loaded
 
     def advance(self, loaded: Loaded, next_step: int) -> None:
-        """The trainer is about to get the last of `loaded`. Call nothing between this and that."""
+        """Count `loaded` as taken. Yield it at once, or Ctrl-C could come between the two."""
         self.state = LoopState(self.state.stage, next_step, loaded.snapshot)
 
     def advance_micro(self) -> None:

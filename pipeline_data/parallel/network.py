@@ -60,9 +60,9 @@ def _listen(keys: "_OwnKeys", rank: int, size: int) -> tuple[Any, Sequence[str]]
 
 @contextlib.contextmanager
 def _new_threads_do_not_preempt() -> Iterator[None]:
-    """A send wakes gloo's thread while the sender holds a lock, on which that thread then spins.
+    """Start gloo's thread as SCHED_BATCH, so that it never takes the core of a running thread.
 
-    If it has taken the sender's core, it spins for a whole time slice. A batch thread takes none.
+    Otherwise it preempts a sender, and spins for a time slice on a lock that the sender holds.
     """
     is_changed = False
     with contextlib.suppress(OSError):  # some sandboxes forbid it

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -15,6 +16,7 @@ from ..tokens.batch import checked_fields
 from ..tokens.costs import StepCosts
 from ..tokens.stream import TokenStream
 from . import traps
+from .iterations import Iteration, Iterations, Mode, PerStep
 from .loader import Loader
 from .loop import Loop, Stage
 from .run import Loaded
@@ -23,7 +25,6 @@ from .shares import CONTEXT_LAYOUTS, column_share
 from .step_batch import StepBatch, StepBatchMaker
 from .step_reader import StepReader
 from .topology import Topology
-from .turns import PerStep, Turn, Turns, Way
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +125,7 @@ class PipelineLoader(Loader):
         )
         self._reader.maker_for(stream.parts.era_at(last_step).seq_len)
         dealt_by = self._reader.costs.prepare(last_step) if self._reader.costs else None
-        self._turns = Turns()
+        self._iterations = Iterations()
         # The ranks meet before any check that depends on the files. A rank that failed such a
         # check first would never come, and the others would wait for it.
         self._loop = Loop(
@@ -156,9 +157,9 @@ class PipelineLoader(Loader):
 
         The first `next` waits until all other ranks have come to theirs.
         """
-        turn = self._begin(Turn(Way.STEPS))
-        batches = self._batches(turn)
-        turn.iterator = weakref.ref(batches)
+        iteration = self._begin(Iteration(Mode.STEPS))
+        batches = self._batches(iteration)
+        iteration.iterator = weakref.ref(batches)
         return batches
 
     def micro_batches(
@@ -176,9 +177,11 @@ class PipelineLoader(Loader):
         """
         if not (per_step is None or callable(per_step)):
             per_step = _checks.integer("per_step", per_step, 1)
-        turn = self._begin(Turn(Way.MICRO_BATCHES, per_step, _checks.flag("repeat", repeat)))
-        micro_batches = _Calls(self._next_micro_batch, itertools.repeat(turn))
-        turn.iterator = weakref.ref(micro_batches)
+        iteration = self._begin(
+            Iteration(Mode.MICRO_BATCHES, per_step, _checks.flag("repeat", repeat))
+        )
+        micro_batches = _Calls(self._next_micro_batch, itertools.repeat(iteration))
+        iteration.iterator = weakref.ref(micro_batches)
         self._start()
         return micro_batches
 
@@ -188,20 +191,20 @@ class PipelineLoader(Loader):
         In the background, this rank reads its share of each step for the other PP ranks, at their
         pace. Pass the `repeat` that they pass to `micro_batches`.
         """
-        self._begin(Turn(Way.SERVING, repeats=_checks.flag("repeat", repeat)))
+        self._begin(Iteration(Mode.SERVING, repeats=_checks.flag("repeat", repeat)))
         self._start()
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. Once the trainer has all of step `s`, its `step` is `s + 1`."""
-        turn, (_, step, _, _, micro) = self._turns.latest, self._loop.state
-        if turn.way is Way.SERVING:
+        iteration, (_, step, _, _, micro) = self._iterations.latest, self._loop.state
+        if iteration.mode is Mode.SERVING:
             raise StateError(
                 "A serving loader does not know the trainer's step. Save "
                 "loader.stream.state_at(step) with the number of steps that are done."
             )
-        if self.stream.split == "validation" and turn.is_left and self._steps_from(step):
+        if self.stream.split == "validation" and iteration.is_abandoned and self._steps_from(step):
             step = self.start_step  # as the next loop of this loader would
-        elif micro and turn.per_step is None:
+        elif micro and iteration.per_step is None:
             raise StateError(
                 f"The trainer has taken {micro} micro-batches of step {step:,}, but not all, so "
                 "its steps may not be the recipe's. Save between steps, or pass per_step to "
@@ -218,12 +221,15 @@ class PipelineLoader(Loader):
         step = self.stream.resume_step(state, strict=strict)
         self._loop.move(Stage.LOADED, step)
         log.info("Resuming the %s split at step %d.", self.stream.split, step)
-        if self._turns.latest.is_left:
-            self._turns.begin(Turn(Way.STEPS))
-        elif self._turns.latest.way is not Way.STEPS and self._loop.state.stage is Stage.LOADED:
+        if self._iterations.latest.is_abandoned:
+            self._iterations.begin(Iteration(Mode.STEPS))
+        elif (
+            self._iterations.latest.mode is not Mode.STEPS
+            and self._loop.state.stage is Stage.LOADED
+        ):
             self._start()  # now, because other ranks may ask for a batch before this one does
 
-    def _begin(self, turn: Turn) -> Turn:
+    def _begin(self, iteration: Iteration) -> Iteration:
         loop = self._loop
         loop.check_usable()
         stage, step = loop.state[:2]
@@ -231,31 +237,38 @@ class PipelineLoader(Loader):
             resumes = stage is Stage.LOADED and self._steps_from(step)
             if not resumes:
                 loop.move(Stage.IDLE, self.start_step)
-        elif {turn.way, self._turns.latest.way} != {Way.STEPS}:
+        elif {iteration.mode, self._iterations.latest.mode} != {Mode.STEPS}:
+            if loop.state.micro:
+                warnings.warn(
+                    f"A new loop starts step {step:,} again, of which the trainer has taken "
+                    f"{loop.state.micro} micro-batches already. Make one iterator and keep it, and "
+                    "pass per_step to micro_batches(), which checks the trainer's batch size.",
+                    stacklevel=3,
+                )
             loop.move(Stage.IDLE, step)
-        return self._turns.begin(turn)
+        return self._iterations.begin(iteration)
 
-    def _batches(self, turn: Turn) -> Iterator[StepBatch]:
-        self._turns.check(turn)
+    def _batches(self, iteration: Iteration) -> Iterator[StepBatch]:
+        self._iterations.check(iteration)
         traps.warn_of_second_sharding(self.topology.dp_size)
         self._loop.rejoin()
         while loaded := self._fetch():
             self._loop.advance(loaded, loaded.value.step + 1)
             yield loaded.value
-            self._turns.check(turn)
+            self._iterations.check(iteration)
 
-    def _next_micro_batch(self, turn: Turn) -> StepBatch:
-        self._turns.check(turn)
+    def _next_micro_batch(self, iteration: Iteration) -> StepBatch:
+        self._iterations.check(iteration)
         if self._loop.state.stage is Stage.IDLE or not (loaded := self._fetch()):
             raise StopIteration
         batch: StepBatch = loaded.value
         number = self._loop.state.micro
-        if number == 0 and callable(turn.per_step):
-            self._check_per_step(batch.step, turn.per_step())
+        if number == 0 and callable(iteration.per_step):
+            self._check_per_step(batch.step, iteration.per_step())
         micro = batch.micro(number)
         if number + 1 < batch.micro_batch_num:
             self._loop.advance_micro()
-        elif turn.repeats and not self._steps_from(batch.step + 1):
+        elif iteration.repeats and not self._steps_from(batch.step + 1):
             self._loop.advance(loaded, self.start_step)
         else:
             self._loop.advance(loaded, batch.step + 1)
@@ -267,24 +280,24 @@ class PipelineLoader(Loader):
         return self._loop.fetch()
 
     def _start(self) -> None:
-        turn = self._turns.latest
+        iteration = self._iterations.latest
         left = self._steps_from(self._loop.state.step)
-        again = self._steps_from(self.start_step) if turn.repeats else range(0)
+        again = self._steps_from(self.start_step) if iteration.repeats else range(0)
         for step in self._changes(left) + self._changes(again):
             self._reader.share(self.stream.batch_size(step))
             self._reader.maker_for(self.stream.seq_len_at(step))
             if self._reader.costs:
                 self._reader.costs.prepare(step)
-            if isinstance(turn.per_step, int):
-                self._check_per_step(step, turn.per_step)
+            if isinstance(iteration.per_step, int):
+                self._check_per_step(step, iteration.per_step)
         steps: Iterable[int] = left
         if again:
             if not left:
                 self._loop.move(Stage.IDLE, self.start_step)
             steps = itertools.chain(left, itertools.chain.from_iterable(itertools.repeat(again)))
-        serves = turn.way is Way.SERVING
+        serves = iteration.mode is Mode.SERVING
         load = self._reader.served_steps if serves else self._reader.steps
-        claims = {"repeat": turn.repeats}
+        claims = {"repeat": iteration.repeats}
         self._loop.start(partial(load, steps, self._loop.side_stream), claims, serves=serves)
 
     def _check_per_step(self, step: int, per_step: int) -> None:
@@ -333,8 +346,8 @@ def _maker(
 
 
 class _Calls(map):  # type: ignore[type-arg]
-    """Unlike a generator, it goes on after an error, such as Ctrl-C, and after a loaded state.
+    """An iterator that calls a function for each item. Unlike a generator, it survives an error.
 
-    `map` runs no Python, in which Ctrl-C could lose a micro-batch that the state has counted.
+    `map` is C code, so Ctrl-C cannot strike between counting a micro-batch and returning it.
     The subclass allows weak references.
     """

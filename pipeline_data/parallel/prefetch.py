@@ -40,7 +40,8 @@ class Prefetcher(Generic[T]):
         self._feeder = feeder
         self._items, self._depth, self._interrupt = items, depth, interrupt
         self._results: queue.SimpleQueue[T | BaseException | None] = queue.SimpleQueue()
-        self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()  # makes room for one more each
+        # An entry for each item that is consumed. Each lets the thread make one more.
+        self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._next: T | BaseException | None = None
         self._is_stopped = False
         self._pid = os.getpid()
@@ -55,7 +56,7 @@ class Prefetcher(Generic[T]):
         if self._feeder:
             self._feeder.start()
         if self._thread:
-            # `Thread.start` waits on one of `threading`'s locks, so a passing thread calls it.
+            # Ctrl-C within `Thread.start` can leave a lock held, so a raw thread calls it.
             outcome: queue.SimpleQueue[RuntimeError | None] = queue.SimpleQueue()
             _thread.start_new_thread(_start, (self._thread, outcome))
             if error := outcome.get():

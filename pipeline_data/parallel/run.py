@@ -162,4 +162,4 @@ class Run:
             log.log(level, "This rank has stopped serving. %s", error)
         except Exception:
             log.exception("This rank has stopped serving.")
-        yield from ()
+        yield from ()  # makes this a generator, which `Prefetcher` needs

@@ -15,9 +15,8 @@ from ..order.schedule import Numbers
 from ..tokens.batch import FIELDS, Batch
 from ..tokens.marks import Marks, bit_plane
 
-
-# A micro-batch's targets, segments (with `max_segments`, that many) and longest segment. These counts
-# stay on the host, so reading them never waits for a GPU.
+# A micro-batch's targets, segments (with `max_segments`, that many) and longest segment. These
+# counts stay on the host, so reading them never waits for a GPU.
 MicroFacts = tuple[int, int, int]
 
 

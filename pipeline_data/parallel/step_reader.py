@@ -109,12 +109,12 @@ class StepReader:
 
     def _balanced(self, share: RowShare, costs: balance.Costs, counts: Counter[str]) -> RowShare:
         topology = self.settings.topology
-        hands = balance.deal(costs, topology.dp_size)
+        rows_by_rank = balance.deal(costs, topology.dp_size)
         plain = balance.in_plain_order(len(costs), topology.dp_size, self.micro_batch_size)
         counts["cost"] = int(costs.sum())
-        counts["slowest_cost"] = balance.slowest(costs, hands)
+        counts["slowest_cost"] = balance.slowest(costs, rows_by_rank)
         counts["slowest_cost_without_balance"] = balance.slowest(costs, plain)
-        return share.with_rows(hands[topology.dp_rank], topology.pp_rank)
+        return share.with_rows(rows_by_rank[topology.dp_rank], topology.pp_rank)
 
     def _load(
         self,

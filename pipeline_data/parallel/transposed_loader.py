@@ -1,6 +1,7 @@
 """The PP transpose for any data: each PP rank loads its own micro-batches, and all get all."""
 
 import base64
+import contextlib
 import copy
 import io
 import json
@@ -197,14 +198,21 @@ class TransposedLoader(Loader):
                 f"This rank's state has the key {self._key()!r}, but it was given {found!r}. "
                 "Save the state of every rank, and resume on the same layout."
             )
-        try:
+        with _blaming_the_state():
             saved = json.loads(state[self._key()])
-        except (TypeError, ValueError) as error:
-            raise StateError(f"This state is damaged ({error}). Load an earlier one.") from None
         layout = ("dp_size", "pp_size", "cp_size", "micro_batch_num", "ownership")
         _states.check(self, saved, self._describe(), same=layout, cure="Resume on the same layout.")
-        iterable_state = None if self._source is _NOTHING else _from_text(saved["iterable"])
+        with _blaming_the_state():
+            iterable_state = None if self._source is _NOTHING else _from_text(saved["iterable"])
         return _states.count(saved, "step"), Snapshot(iterable_state, saved["was_cut_short"])
+
+
+@contextlib.contextmanager
+def _blaming_the_state() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # `torch.load` raises many kinds
+        raise StateError(f"This state is damaged ({error}). Load an earlier one.") from None
 
 
 def _checked_routes(routes: Any, pp_size: int) -> dict[str, list[int]]:

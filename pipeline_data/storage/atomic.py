@@ -21,9 +21,16 @@ def write_text(path: Path, text: str, *, replace: bool = False) -> None:
         hidden(path).unlink(missing_ok=True)
 
 
-def hidden(path: Path) -> Path:
-    """The name to write under. Folders and globs of token files pass over it."""
-    return path.with_name(f".{path.name}.partial")
+def hidden(path: Path, tag: str = "") -> Path:
+    """The name to write under. Folders and globs of token files pass over it.
+
+    Writers that hold no lock each pass a `random_tag`, so that they cannot write into one file.
+    """
+    return path.with_name(f".{path.name}{tag}.partial")
+
+
+def random_tag() -> str:
+    return "." + os.urandom(4).hex()
 
 
 def sync(file: BinaryIO) -> None:
@@ -31,11 +38,17 @@ def sync(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def publish(path: Path, *, replace: bool = False) -> None:
+def publish(path: Path, tag: str = "", *, replace: bool = False) -> None:
     """Give the hidden file its name. Without `replace`, a file of that name must be equal to it."""
     if replace or not os.path.lexists(path):
-        os.replace(hidden(path), path)
-    elif not (path.is_file() and filecmp.cmp(hidden(path), path, shallow=False)):
+        os.replace(hidden(path, tag), path)
+    else:
+        refuse_other_content(path, tag)
+
+
+def refuse_other_content(path: Path, tag: str = "") -> None:
+    written = hidden(path, tag)
+    if not (path.is_file() and written.exists() and filecmp.cmp(written, path, shallow=False)):
         raise TokenFileError(
             f"{path} exists with other content, and is not overwritten. Move it away."
         )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
 from ..errors import TokenFileError
-from .retries import PASSING_ERRORS, RETRY_SECONDS, Backoff
+from .retries import RETRY_SECONDS, TRANSIENT_ERRORS, Backoff
 from .store import Kind, OpenFile
 
 Result = TypeVar("Result")
@@ -28,33 +28,33 @@ class LocalStore:
         self.tally: Counter[str] = Counter()
 
     def kind(self, path: str) -> Kind | None:
-        return self.patiently(path, lambda: _kind(path), was_there=False)
+        return self.with_retries(path, lambda: _kind(path), was_there=False)
 
     def list(self, folder: str) -> dict[str, Kind]:
         def listing() -> dict[str, Kind]:
             with os.scandir(folder) as entries:
                 return {entry.name: _kind_of(entry) for entry in entries}
 
-        return self.patiently(folder, listing)
+        return self.with_retries(folder, listing)
 
     @contextlib.contextmanager
     def open(
         self, path: str, tally: Counter[str] | None = None, *, was_there: bool = False
     ) -> Iterator[OpenFile]:
         file = _LocalFile(self, path, tally)
-        self.patiently(path, file.open, tally, was_there=was_there)
+        self.with_retries(path, file.open, tally, was_there=was_there)
         try:
             yield file
         finally:
             file.close()
 
     def identity(self, path: str) -> Hashable:
-        status = self.patiently(path, lambda: os.stat(path))
+        status = self.with_retries(path, lambda: os.stat(path))
         # Folders have no hard links, and some network file systems reuse their inode numbers.
         is_folder = stat.S_ISDIR(status.st_mode)
         return os.path.realpath(path) if is_folder else (status.st_dev, status.st_ino)
 
-    def patiently(
+    def with_retries(
         self,
         path: str,
         attempt: Callable[[], Result],
@@ -79,7 +79,7 @@ class _LocalFile:
         self._store, self._path, self._tally = store, path, tally
         self._descriptor: int | None = None
         self.size_bytes = -1
-        self.version: Hashable = None  # the kernel notes the time itself, on each node
+        self.version: Hashable = None  # the extension compares modification times itself
 
     def open(self) -> int:
         # Without O_NONBLOCK, opening a pipe would wait for a writer.
@@ -107,7 +107,7 @@ class _LocalFile:
 
     def read(self, offset: int, num_bytes: int) -> bytes:
         stop = min(offset + num_bytes, self.size_bytes)
-        return self._store.patiently(self._path, lambda: self._read(offset, stop), self._tally)
+        return self._store.with_retries(self._path, lambda: self._read(offset, stop), self._tally)
 
     def _read(self, offset: int, stop: int) -> bytes:
         descriptor = self.open() if self._descriptor is None else self._descriptor
@@ -130,10 +130,10 @@ def early_end() -> OSError:
 
 def pause_or_raise(path: str, error: OSError, backoff: Backoff, *, was_there: bool = True) -> None:
     """Wait for the next attempt if `error` may pass, and if there is time left."""
-    if error.errno not in PASSING_ERRORS and not (was_there and error.errno == errno.ENOENT):
+    if error.errno not in TRANSIENT_ERRORS and not (was_there and error.errno == errno.ENOENT):
         raise unreadable(path, error) from None
     if not backoff.pause(path, str(error.strerror)):
-        raise TokenFileError(f"{unreadable(path, error)}{backoff.in_vain()}") from None
+        raise TokenFileError(f"{unreadable(path, error)}{backoff.retry_note()}") from None
 
 
 def unreadable(path: str, error: OSError) -> TokenFileError:
@@ -172,7 +172,7 @@ def _kind_of_target(link: str) -> Kind:
     try:
         return _kind_of_mode(os.stat(link).st_mode)
     except OSError as error:
-        if error.errno in PASSING_ERRORS:
+        if error.errno in TRANSIENT_ERRORS:
             raise
         return Kind.OTHER  # opening it will report the cause, if it is wanted
 

@@ -19,13 +19,11 @@ from ..errors import TokenFileError
 from .remote_clients import Client, clients_of
 from .remote_failures import Cause, Failure, explained, failure_of
 from .request_pool import RequestPool
-from .store import Kind, OpenFile
+from .store import HEAD_BYTES, Kind, OpenFile
 from .urls import SCHEMES, Options, check_options, refuse_unsafe_fork, without_secrets
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
-
-HEAD_BYTES = 4096
 
 _LARGEST_READ_BYTES = 8 << 20  # `OpenFile.read` divides more among several requests
 
@@ -84,7 +82,12 @@ class RemoteStore:
     def kind(self, path: str) -> Kind | None:
         return self.probe(path)[0]
 
-    def probe(self, path: str, may_be_folder: bool = True) -> tuple[Kind | None, OpenFile | None]:
+    def probe(
+        self,
+        path: str,
+        may_be_folder: bool = True,
+        on_forbidden: Callable[[str], None] = lambda path: None,
+    ) -> tuple[Kind | None, OpenFile | None]:
         """The kind of `path`, and a file as `open` would give it, since that costs no more.
 
         A folder is a prefix that has objects. A web server has none.
@@ -98,7 +101,10 @@ class RemoteStore:
             raise _cannot_list(path)
         if path.rstrip("/") == self.root:
             return Kind.FOLDER, None
-        head = None if path.endswith("/") else self._call(path, _head_if_any)
+        answer = Cause.MISSING if path.endswith("/") else self._call(path, _head_or_cause)
+        if answer is Cause.FORBIDDEN:
+            on_forbidden(path)
+        head = answer if isinstance(answer, _Head) else None
         # An empty object may be the marker that some tools leave for a folder.
         may_be_folder &= not (self._is_web or (head and head.size_bytes))
         if may_be_folder and self._call(path, _has_objects):
@@ -233,13 +239,13 @@ def _head(client: Client, key: str) -> tuple[_Head, int]:
     return _Head(meta["size"], _version_of(meta), data), len(data)
 
 
-def _head_if_any(client: Client, key: str) -> tuple[_Head | None, int]:
+def _head_or_cause(client: Client, key: str) -> tuple[_Head | Cause, int]:
     """By GET, because an answer to HEAD does not say why it fails, and a URL is signed for GET."""
     try:
         return _head(client, key)
     except Exception as error:
-        if failure_of(error).cause in (Cause.MISSING, Cause.FORBIDDEN):
-            return None, 0
+        if (cause := failure_of(error).cause) in (Cause.MISSING, Cause.FORBIDDEN):
+            return cause, 0
         raise
 
 

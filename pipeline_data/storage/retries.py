@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 60
 
 # Network file systems and FUSE mounts give these while a server restarts or fails over.
-PASSING_ERRORS = frozenset(
+TRANSIENT_ERRORS = frozenset(
     {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EBUSY, errno.ENOTCONN}
     | {errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 )
@@ -38,7 +38,7 @@ class Backoff:
         self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)
         return True
 
-    def in_vain(self) -> str:
+    def retry_note(self) -> str:
         """Words to add to the last failure's message."""
         return (
             f" It was tried again for {self._retry_seconds:g} s; retry_seconds sets that time."

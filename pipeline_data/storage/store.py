@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from enum import Enum, auto
 from typing import Protocol
 
+HEAD_BYTES = 4096  # formats are told from this much of a file, so opening a remote one fetches it
+
 
 class Kind(Enum):
     """What a path names. A link counts as what it points to."""

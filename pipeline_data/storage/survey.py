@@ -22,6 +22,7 @@ class Survey:
         self._kinds: dict[str, Kind | None] = {}
         self._listings: dict[str, dict[str, Kind]] = {}
         self._probed: dict[str, OpenFile] = {}  # remote files that finding the kind has opened
+        self._forbidden: set[str] = set()
 
     def kind(self, path: str) -> Kind | None:
         if path not in self._kinds:
@@ -37,13 +38,18 @@ class Survey:
             self._kinds[path] = kind
         return kind in (Kind.FILE, Kind.OTHER)
 
+    def is_forbidden(self, path: str) -> bool:
+        """Whether `path` counts as missing only because a server has refused to tell."""
+        return path in self._forbidden
+
     def _find_kind(self, path: str, may_be_folder: bool) -> Kind | None:
         folder, name = split(path)
         if name and folder in self._listings:
             return self._listings[folder].get(name)
         if not is_url(path):
             return self.store.kind(path)
-        kind, file = cast("RemoteStore", self.store).probe(path, may_be_folder)
+        store = cast("RemoteStore", self.store)
+        kind, file = store.probe(path, may_be_folder, self._forbidden.add)
         if file:
             self._probed[path] = file
         return kind

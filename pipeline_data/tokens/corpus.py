@@ -72,13 +72,15 @@ def open_corpus(recipe: Recipe, split: str, retry_seconds: float | None) -> Corp
     lists = in_parallel(lambda files: _lists(files, split), sources)
     # In one go over all sources, because a few large ones may have most of the files.
     wanted = [
-        (f, listed) for f, own in zip(sources, lists, strict=True) for listed in own[0] + own[1]
+        (files, listed)
+        for files, (training, held_out) in zip(sources, lists, strict=True)
+        for listed in training + held_out
     ]
     is_remote = any(is_url(listed.path) for _, listed in wanted)
     opened = iter(in_parallel(lambda job: job[0].open(job[1]), wanted, is_slow=is_remote))
     jobs = [
-        (files, [next(opened) for _ in own[0]], [next(opened) for _ in own[1]])
-        for files, own in zip(sources, lists, strict=True)
+        (files, [next(opened) for _ in training], [next(opened) for _ in held_out])
+        for files, (training, held_out) in zip(sources, lists, strict=True)
     ]
     training, validation, sizes = zip(
         *in_parallel(lambda job: _divide(*job, split), jobs), strict=True
@@ -100,7 +102,7 @@ def _lists(files: SourceFiles, split: str) -> tuple[list[Listed], list[Listed]]:
 
 
 def _last_files(files: SourceFiles) -> list[Opened]:
-    """About as few as hold the source's `validation_tokens`."""
+    """Opens files from the end, twice as many each time, until they hold `validation_tokens`."""
     listed, opened = files.training(), list[Opened]()
     while listed and sum(own.file.num_tokens for own in opened) < files.source.validation_tokens:
         count = max(1, len(opened))

@@ -113,6 +113,7 @@ class Cutting:
 
 
 def _best_fit_rows(num_tokens: int, seq_len: int) -> int:
+    """It must agree with `group_of` in csrc/document_rows.pxi."""
     earlier_groups = _num_groups(num_tokens, seq_len) - 1
     rest = num_tokens - earlier_groups * GROUP_ROWS * seq_len
     # A piece may start up to `seq_len - 1` tokens before its group, unless that is the only one.

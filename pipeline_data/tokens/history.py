@@ -19,8 +19,9 @@ from .source import Source
 
 STATE_VERSION = 2
 
-# What version 1 says of a source. A state has that version while it has nothing more to say.
+# What version 1 says of a source. A state that needs no other key is written in that version.
 _FILE_FACTS = ("files", "tokens", "digests")
+# What a missing key means in stored states. These stay, even if the defaults of `Source` change.
 _DEFAULTS = {
     "packing": "windows",
     "boundaries": "delimiter",
@@ -210,9 +211,7 @@ def _change_of_settings(then: dict[str, Any], now: dict[str, Any]) -> str | None
     for name, default in (*_DEFAULTS.items(), ("max_seq_len", None)):
         if (was := then.get(name, default)) != (is_now := now.get(name, default)):
             return f"had the {name} {was!r} and now has {is_now!r}"
-    if then.get("delimiters", now.get("delimiters")) != now.get(
-        "delimiters", then.get("delimiters")
-    ):
+    if "delimiters" in then and "delimiters" in now and then["delimiters"] != now["delimiters"]:
         return (
             f"was divided into documents by eot_token_id and bos_token_id {then['delimiters']}, "
             f"and is now by {now['delimiters']}"

@@ -16,7 +16,7 @@ from .corpus import Corpus, Span, open_corpus
 from .cutting import Cutting
 from .history import History
 from .plan import Plan
-from .reader import PLAINLY, Reading, RowReader, TokenFiles
+from .reader import DEFAULT_READING, Reading, RowReader, TokenFiles
 from .recipe import Recipe
 from .row_spaces import RowSpace, Windows
 from .schedules import training_schedule, validation_schedule
@@ -49,7 +49,7 @@ class StreamParts:
             return self.eras[0]
         return self.eras[bisect.bisect_right(self.eras, step, key=lambda era: era.start_step) - 1]
 
-    def plan(self, step: int, rows: Rows, how: Reading = PLAINLY) -> Plan:
+    def plan(self, step: int, rows: Rows, how: Reading = DEFAULT_READING) -> Plan:
         source, pass_index, number = self.schedule.draws(step, rows)
         return self.era_at(step).row_space.plan(source, pass_index, number, how)
 
@@ -59,9 +59,9 @@ class StreamParts:
 
     @cached_property
     def shortcut(self) -> "kernels.Shortcut | None":
-        """`plan` and `read_and_assemble` in one call, if all rows are plain and alike."""
+        """`plan` and `read_and_assemble` in one call, if all rows are local windows."""
         _, _, space, reader = self.eras[0]
-        if not (len(self.eras) == 1 and isinstance(space, Windows) and reader.is_plain):
+        if len(self.eras) > 1 or not isinstance(space, Windows) or self.is_remote:
             return None
         return kernels.Shortcut(self.schedule.kernel, space.kernel, reader.kernel, reader.rule)
 

@@ -32,7 +32,7 @@ class Reading(NamedTuple):
     requests: Requests | None = None  # if `request` has been called for the plan already
 
 
-PLAINLY = Reading()
+DEFAULT_READING = Reading()
 
 
 class TokenFiles:
@@ -106,12 +106,12 @@ class RowReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return RowReader, (self.files, self.rule)
 
-    def read(self, plan: Plan, how: Reading = PLAINLY) -> CompactRows:
+    def read(self, plan: Plan, how: Reading = DEFAULT_READING) -> CompactRows:
         tokens = np.empty((len(plan.source), self.row_bytes), np.uint8)
         return CompactRows(tokens, self._read(plan, None, tokens, how))
 
     def read_and_assemble(
-        self, plan: Plan, batch: Batch, marks: Marks | None = None, how: Reading = PLAINLY
+        self, plan: Plan, batch: Batch, marks: Marks | None = None, how: Reading = DEFAULT_READING
     ) -> None:
         """`read` and `assemble` in one pass, while each row is still in the processor's cache."""
         self._read(plan, self.rule.outputs(batch, len(plan.source), marks), None, how)
@@ -137,7 +137,7 @@ class RowReader:
             if cause == "touched":  # anything that was read may be wrong
                 row, fetched, marked = 0, remote.copy(), self._with_fresh_marks(plan)
             elif row < len(plan.source):
-                # Each attempt thus has one read less to make, however often reads fail.
+                # Read the failed piece here, so that every attempt gets further than the last.
                 stored, is_mask = self.files.table.rows[file].stored, file != plan.file[piece]
                 wanted = stored.range_of(int(plan.offset[piece]), int(plan.length[piece]))
                 fetched[2 * piece + is_mask] = recovery.read(file, *wanted)

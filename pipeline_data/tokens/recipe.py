@@ -41,7 +41,7 @@ class Phase:
     """
 
     start_step: int
-    weights: dict[str, float] | None
+    weights: dict[str, float] | None = field(hash=False)
     global_batch_size: int | None
     skip_steps: int
     seq_len: int | None = None

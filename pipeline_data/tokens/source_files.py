@@ -63,8 +63,10 @@ class SourceFiles:
             by_pattern.setdefault(pattern, []).append(file)
         for pattern, files in by_pattern.items():
             file_sets.refuse_mixed_formats(pattern, files)
-        file_sets.refuse_repeats([own.file for own in opened])
-        file_sets.check_declared_dtype([own.file for own in opened], self._delimiters.ids)
+        files = [own.file for own in opened]
+        file_sets.refuse_repeats(files)
+        file_sets.warn_of_unnamed_mask(files)
+        file_sets.check_declared_dtype(files, self._delimiters.ids)
 
     def document_ends(self, files: Sequence[TokenFile], purpose: str) -> list[DocumentEnds]:
         """`purpose` completes "it needs document ends for ..."."""
@@ -85,7 +87,24 @@ class SourceFiles:
                 "read-only or remote, first give the source an index_dir."
             )
         scanned = iter(in_parallel(Scan.run, scans))
-        return [ends if isinstance(ends, DocumentEnds) else next(scanned) for ends in found]
+        all_ends = [ends if isinstance(ends, DocumentEnds) else next(scanned) for ends in found]
+        self._warn_of_no_delimiter(files, all_ends)
+        return all_ends
+
+    def _warn_of_no_delimiter(
+        self, files: Sequence[TokenFile], all_ends: Sequence[DocumentEnds]
+    ) -> None:
+        """A file that is one document has no end but its last token, which is then looked at."""
+        if not files or any(ends.num_ends or not ends.delimiters for ends in all_ends):
+            return
+        file = max(files, key=lambda file: file.num_tokens)
+        edges = file.num_tokens and {*file.read(0, 1), *file.read(file.num_tokens - 1, 1)}
+        if edges and edges.isdisjoint(self._delimiters.ids):
+            warnings.warn(
+                f"No file of source {self.source.name!r} has the delimiter, so each is taken for "
+                "one document. If that is not meant, check eot_token_id and bos_token_id.",
+                stacklevel=1,
+            )
 
     def ends_or_scan(self, file: TokenFile) -> DocumentEnds | Scan | None:
         """Its own index or its side file, and without either the scan that would find the ends."""

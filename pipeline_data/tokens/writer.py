@@ -1,7 +1,6 @@
 """Writes Megatron pairs, and their loss masks."""
 
 import contextlib
-import filecmp
 import os
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -51,7 +50,8 @@ class TokenWriter:
 
     def __enter__(self) -> Self:
         self._prefix.parent.mkdir(parents=True, exist_ok=True)
-        self._writer = MegatronWriter(self._prefix, smallest_dtype(self._vocab_size)).__enter__()
+        dtype = smallest_dtype(self._vocab_size)
+        self._writer = MegatronWriter(self._prefix, dtype, atomic.random_tag()).__enter__()
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -109,9 +109,9 @@ class MegatronWriter:
     Leaving the `with` block removes what was not published.
     """
 
-    def __init__(self, prefix: Path, dtype: np.dtype[Any]) -> None:
+    def __init__(self, prefix: Path, dtype: np.dtype[Any], tag: str = "") -> None:
         self.num_tokens = self.num_documents = 0
-        self._dtype = dtype
+        self._dtype, self._tag = dtype, tag
         self._data_path, self._index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
         self._mask_path = Path(f"{prefix}.bin.loss")
         self._mask: BinaryIO | None = None
@@ -120,9 +120,9 @@ class MegatronWriter:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             for path in (self._data_path, self._index_path, self._mask_path):
-                stack.callback(atomic.hidden(path).unlink, missing_ok=True)
-            self._data = stack.enter_context(open(atomic.hidden(self._data_path), "wb"))
-            self._index = stack.enter_context(open(atomic.hidden(self._index_path), "w+b"))
+                stack.callback(self._hidden(path).unlink, missing_ok=True)
+            self._data = stack.enter_context(open(self._hidden(self._data_path), "wb"))
+            self._index = stack.enter_context(open(self._hidden(self._index_path), "w+b"))
             self._index.seek(megatron.HEADER.size)
             self._stack = stack.pop_all()
         return self
@@ -172,17 +172,21 @@ class MegatronWriter:
             atomic.sync(file)
         # All are compared first, so that no new mask or index ends up beside old tokens, and no
         # old mask beside new ones.
-        for path in filter(Path.exists, files):
-            if not (files[path] and filecmp.cmp(atomic.hidden(path), path, shallow=False)):
-                raise TokenFileError(
-                    f"{path} exists with other content, and is not overwritten. Move it away."
-                )
-        for path in filter(files.get, files):
-            atomic.publish(path)
+        existing = [*filter(os.path.lexists, files)]
+        for path in existing:
+            if not files[path]:  # a hidden mask that an earlier, killed writer has left
+                self._hidden(path).unlink(missing_ok=True)
+            atomic.refuse_other_content(path, self._tag)
+        for path in files:
+            if files[path] and path not in existing:
+                atomic.publish(path, self._tag)
+
+    def _hidden(self, path: Path) -> Path:
+        return atomic.hidden(path, self._tag)
 
     def _add_mask(self, loss_mask: NDArray[Any] | None) -> None:
         if loss_mask is not None and not self.num_tokens:
-            self._mask = self._stack.enter_context(atomic.hidden(self._mask_path).open("wb"))
+            self._mask = self._stack.enter_context(self._hidden(self._mask_path).open("wb"))
         if (loss_mask is None) != (self._mask is None):
             raise ValueError(f"Give every document of {self._data_path} a loss_mask, or none.")
         if self._mask and loss_mask is not None:

@@ -1,4 +1,6 @@
+import json
 import os
+import re
 from pathlib import Path
 
 import pyarrow
@@ -152,3 +154,45 @@ def test_without_a_delimiter_the_recipe_takes_segments_from_the_index(cli):
     cli.ok(*TOKENIZE)
     batch = TokenStream(Recipe.from_toml("out/recipe.toml")).batch(0)
     assert ((batch.position_ids == 0) == (batch.input_ids == 1))[:, 1:].all()
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"loss_mask": [0, 0, 1, 1]}, "'loss_mask', which would not be applied.*completion_mask"),
+        ({"position_ids": [0, 1, 0, 1]}, "holds several documents"),
+        ({"seq_lengths": [2, 2]}, "holds several documents"),
+    ],
+)
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+def test_what_a_record_says_is_never_dropped_in_silence(cli, more, message, name):
+    records = [{"input_ids": [5, 6, 7, 8], **more}]
+    if name == "in.jsonl":
+        write_records(name, records)
+    else:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), name)
+    assert re.search(message, cli.error("tokenize", name, "--out", "out"))
+
+
+def test_the_positions_of_padding_do_not_look_like_packing(cli):
+    more = {"position_ids": [0, 1, 2, 0], "attention_mask": [1, 1, 1, 0], "seq_lengths": [3]}
+    write_records("in", [{"input_ids": [5, 6, 7, 0], **more}])
+    cli.ok(*TOKENIZE)
+    assert documents_in("out") == [[5, 6, 7]]
+
+
+def test_training_data_beside_test_data_gets_a_note(cli):
+    os.mkdir("in")
+    for name in ("train", "test"):
+        write_records(f"in/{name}.jsonl", rows(input_ids=IDS))
+    assert "(train.jsonl) beside held-out data (test.jsonl)" in cli.run(*TOKENIZE).err
+
+
+@pytest.mark.parametrize("damage", [{"shards": [1]}, {"shards": [{}]}, {"vocab_size": "x"}])
+def test_a_manifest_with_wrong_types_is_called_damaged(cli, damage):
+    write_records("in", rows(input_ids=IDS))
+    cli.ok(*TOKENIZE)
+    path = Path("out/tokenize.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    assert "tokenize.json is damaged" in cli.error(*TOKENIZE)
+    assert "tokenize.json is damaged" in cli.run("check", "out/recipe.toml").out

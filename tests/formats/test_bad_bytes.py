@@ -151,3 +151,21 @@ def test_a_whole_file_whose_offsets_wrapped_at_2_to_the_31_is_read(tmp_path):
     with pytest.raises(TokenFileError, match="describes 2,147,483,655. The copy is incomplete"):
         TokenFile(path)
     path.unlink()
+
+
+def test_a_delimiter_that_a_header_rules_out_is_a_warning(tmp_path):
+    path = write_npy(tmp_path / "a.npy", range(99), "uint16")
+    with pytest.warns(UserWarning, match="uint16, which cannot hold the delimiter 65,541"):
+        stream_of(Source("a", path), eot_token_id=65_541)
+
+
+def test_a_glob_of_prefixes_notices_an_index_without_its_tokens(tmp_path):
+    write_megatron(tmp_path / "a_text_document", range(99))
+    write_megatron(tmp_path / "b_text_document", range(99)).unlink()
+    with pytest.raises(TokenFileError, match="b_text_document.idx is an index whose tokens"):
+        stream_of(Source("a", tmp_path / "*_text_document"))
+
+
+def test_int64_ids_that_begin_like_safetensors_are_tokens(tmp_path):
+    path = write_raw(tmp_path / "a.bin", [80, 8827, 5, 6], "int64")
+    assert TokenFile(path, "int64").read(0, 4).tolist() == [80, 8827, 5, 6]

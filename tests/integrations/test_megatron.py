@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from pipeline_data import Recipe, RecipeError, Source, StateError, TokenStream
+from pipeline_data import Phase, Recipe, RecipeError, Source, StateError, TokenStream
 from pipeline_data.integrations import megatron
 from tests.corpora import write_npy
 from tests.integrations.support import SEQ_LEN, VOCAB_SIZE, example, write_recipe
@@ -295,6 +295,12 @@ def misuse(stream):
         data.loader.close()
     with megatron_on_cpu(cp=2), pytest.raises(RecipeError, match="2 . cp_size"):
         make(packed=True)
+    validation = TokenStream(stream.recipe, split="validation")
+    with megatron_on_cpu(), pytest.warns(UserWarning, match="takes 9 steps, but .* has 2"):
+        data = megatron.DataIterators(validation, micro_batch_size=1, packed=False, end_step=9)
+        next(data.iterators[0])
+        dist.barrier()
+        data.loader.close()
 
 
 def test_settings_that_would_hang_or_mislead_are_errors(ranks, tmp_path):
@@ -315,3 +321,24 @@ def test_every_evaluation_sees_the_same_rows(ranks, tmp_path):
     stream = TokenStream(write_recipe(tmp_path).recipe, split="validation")
     expected = stream.batch(0).input_ids.reshape(2, 4, SEQ_LEN).tolist() * 3
     assert ranks.run(evaluate_thrice, stream) == [expected, [], [], expected]
+
+
+def take_items_across_a_change_of_length(stream):
+    with megatron_on_cpu(pp=2):
+        data = megatron.DataIterators(stream, micro_batch_size=1, packed=True, balance=True)
+        items = [next(data.iterators[0]) for _ in range(3 * 4)]
+        dist.barrier()
+        data.loader.close()
+    return [(item["tokens"][0].tolist(), item["loss_mask"][0].tolist()) for item in items]
+
+
+def test_items_follow_masks_balance_and_a_change_of_length(ranks, tmp_path):
+    recipe = write_recipe(tmp_path, phases=[Phase(1, seq_len=2 * SEQ_LEN)]).recipe
+    mask = write_npy(tmp_path / "mask.npy", np.arange(5000) % 7 > 2, "bool")
+    web = replace(recipe.sources[0], packing="best_fit", loss_mask_paths=mask)
+    stream = TokenStream(replace(recipe, sources=[web, recipe.sources[1]]))
+    first, second, *later_stage = ranks.run(take_items_across_a_change_of_length, stream)
+    assert later_stage == [first, second]
+    for step, batch in enumerate(map(stream.batch, range(3))):
+        rows = zip(batch.input_ids.tolist(), (batch.targets != -100).tolist(), strict=True)
+        assert sorted(first[4 * step :][:4] + second[4 * step :][:4]) == sorted(rows)

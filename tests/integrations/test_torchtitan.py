@@ -2,10 +2,14 @@
 
 import json
 import shutil
+from argparse import Namespace
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
 
+from pipeline_data import Phase, PipelineLoader, RecipeError
+from pipeline_data.integrations.torchtitan import DataLoader, with_recipe
 from tests.cli.support import write_bpe
 from tests.integrations.support import SEQ_LEN, torchrun, write_recipe
 
@@ -82,3 +86,30 @@ def test_under_cp_2_every_token_reaches_exactly_one_rank(stream, tmp_path):
         head, tail = np.split(np.array(first[name]), 2, axis=1)
         joined = np.hstack([head, second[name], tail])
         np.testing.assert_array_equal(joined, rows_of(stream, range(5), field))
+
+
+@pytest.mark.parametrize(
+    ("changes", "eos_id", "message"),
+    [
+        ({"seq_len": 32}, 0, "seq_len is 16, but torchtitan's is 32"),
+        ({"global_batch_size": 4}, 0, "Set training.global_batch_size to 8"),
+        ({}, 7, "eos_id, 7, but the recipe's eot_token_id is 0"),
+    ],
+)
+def test_settings_that_differ_from_the_recipes_are_refused(stream, changes, eos_id, message):
+    spec = make_dataclass("Spec", ["model_args", "build_dataloader_fn", "build_validator_fn"])
+    spec = spec({"flex": Namespace(attn_mask_type="block_causal")}, None, None)
+    sizes = {"seq_len": SEQ_LEN, "local_batch_size": 2, "global_batch_size": 8, "steps": 5}
+    config = Namespace(training=Namespace(**sizes | changes), model=Namespace(flavor="flex"))
+    build = with_recipe(spec, stream.recipe).build_dataloader_fn
+    with pytest.raises(RecipeError, match=message):
+        build(dp_world_size=1, tokenizer=Namespace(eos_id=eos_id), job_config=config)
+
+
+def test_a_step_of_another_length_than_torchtitans_is_an_error(tmp_path):
+    stream = write_recipe(tmp_path, phases=[Phase(1, seq_len=2 * SEQ_LEN)])
+    with PipelineLoader(stream, micro_batch_size=8) as loader:
+        batches = iter(DataLoader(loader, per_step=1, seq_len=SEQ_LEN))
+        assert next(batches)[1].tolist() == stream.batch(0).targets.tolist()
+        with pytest.raises(RecipeError, match="At step 1 .* resume with the new training.seq_len"):
+            next(batches)

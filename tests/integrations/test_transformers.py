@@ -83,3 +83,11 @@ def test_a_wrapped_loader_as_train_dataset_gets_a_warning(job, tmp_path):
     args = job.TrainingArguments(tmp_path, **job.SETTINGS | {"max_steps": 1})
     with pytest.warns(UserWarning, match="Give the Trainer a StreamDataset"):
         job.Trainer(job.small_llama(), args, train_dataset=Wrapped()).train()
+
+
+def test_items_follow_a_change_of_length(job, tmp_path):
+    stream = write_recipe(tmp_path, global_batch_size=4, phases=[Phase(2, seq_len=2 * SEQ_LEN)])
+    right = job.SETTINGS | {"train_sampling_strategy": "sequential", "remove_unused_columns": False}
+    dataset = StreamDataset(stream, job.TrainingArguments(tmp_path, **right))
+    expected = [row for step in range(5) for row in stream.batch(step).targets.tolist()]
+    assert [dataset[i]["shift_labels"].tolist() for i in range(20)] == expected

@@ -38,4 +38,6 @@ def test_bounds_and_tallies_are_those_of_the_bits(seq_len, size, num_micros, den
         expected_bounds.append(bounds)
     assert facts == expected_facts
     width = max([room + 1, *map(len, expected_bounds)])
-    assert padded.tolist() == [n for own in expected_bounds for n in (own + own[-1:] * width)[:width]]
+    assert padded.tolist() == [
+        n for own in expected_bounds for n in (own + own[-1:] * width)[:width]
+    ]

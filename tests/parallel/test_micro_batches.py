@@ -298,3 +298,10 @@ def never_ask_on_rank_1(stream):
 @pytest.mark.slow
 def test_the_timeout_at_the_first_step_names_the_cure(ranks, stream):
     ranks.run(never_ask_on_rank_1, stream)
+
+
+def test_a_new_loop_in_mid_step_warns_that_it_repeats_rows(stream):
+    with PipelineLoader(stream, micro_batch_size=4) as loader:
+        first = next(loader.micro_batches())
+        with pytest.warns(UserWarning, match="starts step 0 again.* taken 1 micro-batches"):
+            assert torch.equal(next(loader.micro_batches()).input_ids, first.input_ids)

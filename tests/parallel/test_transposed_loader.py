@@ -400,6 +400,9 @@ def test_a_state_that_does_not_fit_is_refused():
             "micro_batch_num was 4",
         ),
         ({key: text[:-9]}, "damaged"),
+        ({key: text[:-42] + '"}'}, "damaged"),
+        ({key: json.dumps(json.loads(text) | {"iterable": None})}, "damaged"),
+        ({key: "[" * 10**5}, "damaged"),
     ]:
         with pytest.raises(StateError, match=message):
             loader.load_state_dict(state)

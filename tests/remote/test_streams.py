@@ -224,3 +224,10 @@ def test_opening_a_pair_takes_few_requests(folder, by_name, most):
     paths = [f"{folder.url}/{name}.bin" for name in names] if by_name else f"{folder.url}/web"
     corpora.stream_of(Source("web", paths, storage_options=NO_HEDGES))
     assert len(folder.proxy.take_records()) <= most * len(names) + 10 * (not by_name)
+
+
+def test_a_mask_that_may_be_there_but_is_forbidden_is_a_warning(folder):
+    corpora.write_megatron(folder.path / "a", range(TOKENS))
+    folder.proxy.configure(lambda r: error(403, "AccessDenied") if ".loss" in r.path else None)
+    with pytest.warns(UserWarning, match="whether there is a loss mask .*a.bin.loss"):
+        corpora.stream_of(Source("a", f"{folder.web_url}/a.bin"))

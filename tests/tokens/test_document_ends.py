@@ -176,3 +176,21 @@ def test_a_state_knows_the_packing_the_ends_and_the_delimiter_of_a_scan(tmp_path
         stream_on(scanned, whole, {"eot_token_id": 1}).resume_step(
             stream_on(scanned, whole).state_at(2)
         )
+
+
+def test_a_table_that_is_empty_is_refused_and_one_that_ends_early_is_a_warning(tmp_path):
+    path = write_olmo(tmp_path / "a.npy", TOKENS, lengths=LENGTHS[:3])
+    source = Source("a", path, dtype="uint32", packing="best_fit")
+    with pytest.warns(UserWarning, match=f"a.csv.gz covers {sum(LENGTHS[:3])} of the"):
+        stream_of(source, eot_token_id=0)
+    path.with_suffix(".csv.gz").write_bytes(b"")
+    with pytest.raises(TokenFileError, match="a.csv.gz covers 0 of the .* Copy it again"):
+        stream_of(source, eot_token_id=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_delimiter_that_no_file_has_is_a_warning(tmp_path):
+    source = Source("a", write_npy(tmp_path / "a.npy", [5, 6, 7, 8, 9, 2]), packing="best_fit")
+    stream_of(source, eot_token_id=2)  # one document, which it ends
+    with pytest.warns(UserWarning, match="No file of source 'a' has the delimiter"):
+        stream_of(source, eot_token_id=3)

@@ -189,3 +189,33 @@ def test_another_mask_is_another_past(tmp_path):
     os.unlink(mask)
     with pytest.raises(StateError, match="has lost loss masks"):
         stream_of(source).resume_step(state)
+
+
+@pytest.mark.parametrize("ending", ["_mask.npy", ".npy.loss"])
+def test_masks_whose_names_show_another_pairing_are_refused(tmp_path, ending):
+    tokens = [write_npy(tmp_path / f"t/shard_{n}.npy", n + TOKENS) for n in (1, 2, 10)]
+    masks = [
+        write_npy(tmp_path / f"m/shard_{n}{ending}", np.roll(MASK, n), "?") for n in (1, 2, 10)
+    ]
+    # Sorted, shard_10_mask.npy comes before shard_1_mask.npy, but shard_10.npy after shard_1.npy.
+    wrong = tmp_path / "m" if ending == "_mask.npy" else [masks[2], masks[0], masks[1]]
+    with pytest.raises(TokenFileError, match="is the mask of .*shard_10.npy.* of .*shard_1.npy's"):
+        stream_of(Source("a", tmp_path / "t", loss_mask_paths=wrong))
+    stream = stream_of(Source("a", tokens, loss_mask_paths=masks), seq_len=64)
+    batch, where = stream.batch(0), stream.locate(0)
+    for targets, file in zip(batch.targets, where.file, strict=True):
+        assert np.array_equal(targets != -100, np.roll(MASK, (1, 10, 2)[file])[1:65])
+
+
+def test_a_mask_under_an_unknown_name_among_the_tokens_is_a_warning(tmp_path):
+    write_npy(tmp_path / "a.npy", TOKENS)
+    write_npy(tmp_path / "a_mask.npy", MASK, "uint8")
+    with pytest.warns(UserWarning, match="a_mask.npy is trained on as tokens"):
+        stream_of(Source("a", tmp_path))
+
+
+def test_filling_an_earlier_batch_applies_the_mask_too(tmp_path):
+    stream = stream_of(datatrove(tmp_path), seq_len=50, eot_token_id=1010)
+    out = stream.batch(0)
+    for step in range(1, 4):
+        assert np.array_equal(stream.batch(step, out=out).targets, stream.batch(step).targets)

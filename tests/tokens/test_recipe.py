@@ -179,3 +179,11 @@ def test_phases_may_be_listed_in_any_order():
 def test_ignoring_boundaries_that_no_token_marks_is_not_silent():
     with pytest.warns(UserWarning, match="no effect without eot_token_id"):
         recipe(ignore_boundary_targets=True)
+
+
+def test_a_recipe_with_weights_in_a_phase_can_be_hashed():
+    def make():
+        phases = [Phase(5, weights={"a": 1})]
+        return Recipe([Source("a", "a.npy")], seq_len=4, global_batch_size=2, phases=phases)
+
+    assert len({make(), make()}) == 1

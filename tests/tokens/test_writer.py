@@ -124,3 +124,12 @@ def test_a_mask_never_ends_up_beside_other_tokens(tmp_path, old, new):
     ):
         writer.add([2], loss_mask=new)
     assert sorted(tmp_path.iterdir()) == before
+
+
+def test_two_writers_of_one_prefix_never_mix_their_tokens(tmp_path):
+    first, second = (TokenWriter(tmp_path / "a", vocab_size=9) for _ in range(2))
+    with pytest.raises(TokenFileError, match="exists with other content"), second, first:
+        first.add([1] * 20_000)
+        second.add([2] * 10_000)
+    assert np.fromfile(tmp_path / "a.bin", "uint8").tolist() == [1] * 20_000
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.bin", "a.idx"]

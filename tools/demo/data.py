@@ -37,7 +37,7 @@ def files_recipe(paths: list[str], dtype: str | None, eot_token_id: int | None) 
 
 def fit_to_demo(recipe: Recipe, num_steps: int) -> Recipe:
     """The same sources and weights in steps small enough for a CPU, with a known vocabulary."""
-    phases = tuple(replace(phase, global_batch_size=None) for phase in recipe.phases)
+    phases = tuple(replace(phase, global_batch_size=None, seq_len=None) for phase in recipe.phases)
     # Documents that fit the recipe's rows may not fit these.
     sources = [
         replace(source, overlong=source.overlong or "split")
@@ -46,7 +46,13 @@ def fit_to_demo(recipe: Recipe, num_steps: int) -> Recipe:
         for source in recipe.sources
     ]
     recipe = replace(
-        recipe, sources=tuple(sources), seq_len=SEQ_LEN, global_batch_size=BATCH_SIZE, phases=phases
+        recipe,
+        sources=tuple(sources),
+        seq_len=SEQ_LEN,
+        max_seq_len=None,
+        global_batch_size=BATCH_SIZE,
+        batch_size_ramp=None,
+        phases=phases,
     )
     stream, largest = TokenStream(recipe), recipe.delimiter or 0
     for step in range(num_steps):  # also finds a bad file before any rank starts

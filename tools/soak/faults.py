@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 _PR_SET_PDEATHSIG = 1
 _END_OF_FILE = 0
-_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, _END_OF_FILE)
+_TRANSIENT_ERRORS = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, _END_OF_FILE)
 
 _library = ctypes.CDLL(None)  # all that the process has loaded
 
@@ -43,7 +43,7 @@ class ReadErrors(NamedTuple):
 
     @classmethod
     def random(cls, random: Random) -> Self:
-        return cls(random.randint(1, 20), random.randint(1, 3), random.choice(_PASSING_ERRORS))
+        return cls(random.randint(1, 20), random.randint(1, 3), random.choice(_TRANSIENT_ERRORS))
 
     def arm(self) -> None:
         _library.fail_reads(*self)

@@ -7,12 +7,14 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
+from ...tokens.batch import IGNORED_TARGET
 from ...tokens.writer import smallest_dtype
 from ..vocabulary import load_vocabulary
 from .converter import Converter, Part, Record, RecordError, Tokenized, joined, lacking, shown
 
 _MASK_KEYS = ("labels", "assistant_masks", "completion_mask")
-_MASKED_LABEL = -100
+# Some of these are shifted by the programs that write them, and some are not.
+_OTHER_MASK_KEYS = ("loss_mask", "loss_masks", "label_mask", "labels_mask", "loss_weights")
 
 
 class IdsConverter(Converter):
@@ -23,7 +25,7 @@ class IdsConverter(Converter):
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._key = arguments.text_key or "input_ids"
-        self.keys = [self._key, "attention_mask", *_MASK_KEYS]
+        self.keys = [self._key, "attention_mask", "position_ids", "seq_lengths", *_MASK_KEYS]
         self.settings = {"--records": self.kind}
         self.tokenizer_name = arguments.tokenizer or "none"
         self.vocabulary = load_vocabulary(self.tokenizer_name)
@@ -33,14 +35,21 @@ class IdsConverter(Converter):
     def check_keys(self, keys: Collection[str]) -> None:
         if self._key not in keys:
             raise lacking(self._key, keys, "Name that of the ids with --records ids --text-key.")
+        others = [key for key in _OTHER_MASK_KEYS if key in keys]
+        if others and not any(key in keys for key in _MASK_KEYS):
+            raise RecordError(
+                f"it has {others[0]!r}, which would not be applied. If that has a 1 for each token "
+                "to learn, and is not shifted, rename it to 'completion_mask'. Or remove it."
+            )
 
     def part(self, record: Record) -> Part | None:
         self.check_keys(record)
         ids = _integers(record, self._key)
-        mask = _loss_mask(record, ids)
+        mask, is_token = _loss_mask(record, ids), np.ones(len(ids), bool)
         if record.get("attention_mask") is not None:
             is_token = _flags(record, "attention_mask", len(ids))
             ids, mask = ids[is_token], None if mask is None else mask[is_token]
+        _refuse_packed(record, is_token)
         if not len(ids):
             return None
         if ids.min() < 0 or ids.max() >= self.vocabulary.size:
@@ -67,6 +76,20 @@ class IdsConverter(Converter):
         return joined(list(ids), list(masks) if self._has_masks else None)
 
 
+def _refuse_packed(record: Record, is_token: NDArray[np.bool_]) -> None:
+    """A record is one document, so documents that are packed in it would attend to each other."""
+    lengths = record.get("seq_lengths")
+    is_packed = isinstance(lengths, list) and len(lengths) > 1
+    if record.get("position_ids") is not None:
+        positions = _integers(record, "position_ids", len(is_token))[is_token]
+        is_packed |= bool((np.diff(positions) < 0).any())
+    if is_packed:
+        raise RecordError(
+            "it holds several documents, as its seq_lengths or position_ids show. Give the records "
+            "as they were before packing: the loader packs them."
+        )
+
+
 def _loss_mask(record: Record, ids: NDArray[np.int64]) -> NDArray[np.bool_] | None:
     """With several masks, a token is a target if all of them say so."""
     masks = [
@@ -79,7 +102,7 @@ def _loss_mask(record: Record, ids: NDArray[np.int64]) -> NDArray[np.bool_] | No
 
 def _labelled(record: Record, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
     labels = _integers(record, "labels", len(ids))
-    mask: NDArray[np.bool_] = labels != _MASKED_LABEL
+    mask: NDArray[np.bool_] = labels != IGNORED_TARGET
     if len(wrong := np.flatnonzero(mask & (labels != ids))):
         at = wrong[0]
         raise RecordError(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...adapters.jsonl import refuse_repeats
 from ...errors import TextFileError
+from ...formats.discovery import mixed_splits
 from ...storage.local import unreadable
 from ...storage.paths import LOCAL, absolute, local, sort_key
 from ...storage.search import Search
@@ -81,6 +82,12 @@ def _inputs_under(search: Search, name: str, out: Path, sources_folder: str | No
     for path in files:
         if found[path] is not Kind.FILE:
             raise TextFileError(f"{path} is no regular file, or a broken link. Move it away.")
+    root = search.root(pattern)
+    if mixed := mixed_splits(sorted(os.path.relpath(path, root) for path in files)):
+        note(
+            f"{name} holds training data ({mixed[0]}) beside held-out data ({mixed[1]}), and all "
+            "of it will be trained on. If that is not meant, give each its own --out."
+        )
     return sorted(files, key=sort_key)
 
 
@@ -91,7 +98,7 @@ def _saved_datasets(files: Collection[str]) -> set[str]:
 
 
 def _refuse_splits(files: Collection[str], sources_folder: str | None) -> None:
-    """Those in `sources_folder` stay apart, because each becomes a source."""
+    """Refuse a saved dataset of several splits, unless `sources_folder` makes each a source."""
     datasets = _saved_datasets(files)
     for parent in sorted({*map(os.path.dirname, datasets)} - {sources_folder}):
         splits = sorted(folder for folder in datasets if os.path.dirname(folder) == parent)

@@ -66,21 +66,21 @@ class ShardWriter:
     def _write_shard(
         self, name: str, source: str | None, parts: "_ShardInput", known: dict[str, Any] | None
     ) -> None:
-        survey = _Survey() if self._manifest.settings else None
+        stats = _ShardStats() if self._manifest.settings else None
         batches = tokenize_parts(parts, self._converter, self._num_workers)
         with MegatronWriter(self._out / name, self._dtype) as writer, contextlib.closing(batches):
             for batch in batches:
                 writer.add(*batch)
-                if survey:
-                    survey.add(batch)
+                if stats:
+                    stats.add(batch)
             shard = {
                 "name": name,
                 "documents": writer.num_documents,
                 "tokens": writer.num_tokens,
                 "text_sha256": parts.digest.hexdigest(),
             }
-            if survey:
-                shard |= {"source": source or self._converter.kind, **survey.findings()}
+            if stats:
+                shard |= {"source": source or self._converter.kind, **stats.findings()}
             if not known:
                 # Before the shard appears, so that every shard in the folder is accounted for.
                 self._manifest.shards.append(shard)
@@ -135,8 +135,8 @@ class _ShardInput:
         self.digest.update(b"".join(unhashed))
 
 
-class _Survey:
-    """What the recipe must know of a shard whose documents a delimiter may not mark."""
+class _ShardStats:
+    """A shard's longest document, its targets, and whether one token marks its documents' ends."""
 
     def __init__(self) -> None:
         self._longest = self._open_length = 0

@@ -1,8 +1,10 @@
 """`balance=True`, on web text beside long documents."""
 
+import itertools
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,19 +33,23 @@ _MEDIANS_AND_WEIGHTS = {"web": (546, 7), "long": (36_000, 3)}  # web text has a 
 def cases(setting: Setting) -> Iterator[Case]:
     with setting.scratch() as folder:
         sources = _write_sources(folder, setting.size(2**30, 2**27))
+        windows = [replace(s, packing="windows", boundaries="index") for s in sources]
+        kinds = {"windows": windows, "best_fit": sources}
         for seq_len, dp_size, rows_each in ((32_768, 32, 4), (131_072, 8, 16)):
-            stream = _stream(sources, seq_len, dp_size * rows_each)
             title = (
-                f"seq_len {seq_len:,} on DP {dp_size} with {rows_each} rows each: the slowest rank"
+                f"seq_len {seq_len:,}, DP {dp_size} with {rows_each} rows each: the slowest rank"
             )
-            case = Case(title, "times the mean", _slowest(stream, dp_size, setting.size(25, 3)))
-            yield case.hold("balance=True", at_most=1.03)
-        times = {
-            f"seq_len {seq_len:,}": _dealing_times(_stream(sources, seq_len, 512), setting.turns)
-            for seq_len in (32_768, 131_072)
-        }
-        case = Case("Dealing 512 rows to 32 ranks, with the look-up of their costs", "ms", times)
-        for name in times:
+            case = Case(title, "times the mean", {})
+            for kind, own in kinds.items():
+                stream = _stream(own, seq_len, dp_size * rows_each)
+                plain, dealt = _slowest(stream, dp_size, setting.size(25, 1))
+                case.turns |= {kind: plain, f"{kind}, balance=True": dealt}
+                case.hold(f"{kind}, balance=True", at_most=1.03)
+            yield case
+        case = Case("Dealing 512 rows to 32 ranks, with the look-up of their costs", "ms", {})
+        for (kind, own), seq_len in itertools.product(kinds.items(), (32_768, 131_072)):
+            name = f"{kind}, seq_len {seq_len:,}"
+            case.turns[name] = _dealing_times(_stream(own, seq_len, 512), setting.size(11, 1))
             case.hold(name, at_most=50)
         yield case
 
@@ -70,19 +76,20 @@ def _stream(sources: list[Source], seq_len: int, batch_size: int) -> TokenStream
     return TokenStream(Recipe(sources, seq_len=seq_len, global_batch_size=batch_size))
 
 
-def _slowest(stream: TokenStream, dp_size: int, num_steps: int) -> Turns:
-    """Operations are counted from the pieces of the rows, not from the loader's own costs."""
+def _slowest(stream: TokenStream, dp_size: int, num_steps: int) -> list[list[float]]:
+    """Without and with `balance`. Operations are counted from batches, not from the dealt costs."""
     costs, seq_len = StepCosts(stream.recipe, stream.parts), stream.recipe.seq_len
-    turns: Turns = {"balance=False": [], "balance=True": []}
+    turns: list[list[float]] = [[], []]
     for step in range(num_steps):
-        row, _, _, length = stream.pieces(step)
-        squares = np.bincount(row, length**2) + (seq_len - np.bincount(row, length)) ** 2
+        positions = stream.batch(step, fields=["position_ids"]).position_ids
+        assert positions is not None
+        squares = 2 * positions.sum(axis=1) + seq_len  # n**2 is the sum of the first n odd numbers
         operations = _PER_TOKEN * seq_len + _PER_SQUARE * squares
         plain = balance.in_plain_order(len(squares), dp_size, 1)
         dealt = balance.deal(costs.of(step, Reading()), dp_size)
         require(sorted(dealt.flat) == sorted(plain.flat), "a deal has lost a row")
-        for values, hands in zip(turns.values(), (plain, dealt), strict=True):
-            loads = operations[hands].sum(axis=1)
+        for values, rows_by_rank in zip(turns, (plain, dealt), strict=True):
+            loads = operations[rows_by_rank].sum(axis=1)
             values.append(loads.max() / loads.mean())
     return turns
 

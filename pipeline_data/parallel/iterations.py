@@ -13,24 +13,24 @@ from ..errors import StateError
 PerStep = int | Callable[[], int] | None
 
 
-class Way(Enum):
+class Mode(Enum):
     STEPS = auto()  # iter(loader)
     MICRO_BATCHES = auto()
     SERVING = auto()
 
 
 @dataclass
-class Turn:
+class Iteration:
     """One call of `iter`, `micro_batches` or `serve`."""
 
-    way: Way
+    mode: Mode
     per_step: PerStep = None
     repeats: bool = False
     number: int = 0
     iterator: "weakref.ref[Any] | None" = None
 
     @property
-    def is_left(self) -> bool:
+    def is_abandoned(self) -> bool:
         """Whether the trainer has dropped or closed the iterator, as `break` does."""
         if self.iterator is None:
             return False
@@ -40,30 +40,30 @@ class Turn:
         return iterator is None
 
 
-class Turns:
+class Iterations:
     def __init__(self) -> None:
-        self.latest = Turn(Way.STEPS)
+        self.latest = Iteration(Mode.STEPS)
         self._latest_advanced = self._latest_exclusive = 0
 
-    def begin(self, turn: Turn) -> Turn:
-        turn.number = self.latest.number + 1
-        if turn.way is not Way.STEPS:
-            self._latest_exclusive = turn.number
-        self.latest = turn
-        return turn
+    def begin(self, iteration: Iteration) -> Iteration:
+        iteration.number = self.latest.number + 1
+        if iteration.mode is not Mode.STEPS:
+            self._latest_exclusive = iteration.number
+        self.latest = iteration
+        return iteration
 
-    def check(self, turn: Turn) -> None:
-        """Call this whenever the iterator of `turn` is advanced."""
-        if turn is not self.latest and turn.number <= self._latest_exclusive:
+    def check(self, iteration: Iteration) -> None:
+        """Call this whenever the iterator of `iteration` is advanced."""
+        if iteration is not self.latest and iteration.number <= self._latest_exclusive:
             raise StateError(
                 "Another loop has started on this loader, so this iterator is over. Make one "
                 "iterator and keep it. For virtual pipeline stages, integrations.megatron makes "
                 "copies of it."
             )
-        if turn.number < self._latest_advanced:
+        if iteration.number < self._latest_advanced:
             warnings.warn(
                 "Two iterators of one loader are in use, and they share its steps: each step goes "
                 "to only one of them. For virtual pipeline stages, use integrations.megatron.",
                 stacklevel=3,
             )
-        self._latest_advanced = max(self._latest_advanced, turn.number)
+        self._latest_advanced = max(self._latest_advanced, iteration.number)
