@@ -1,5 +1,6 @@
 import glob
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,7 @@ FILES = ["a.bin", ".b.bin", "B.idx", "a/a.bin", "a/b/c.bin", "a/.b/a.bin", ".c/a
 PARTS = ["*", "**", "*.bin", ".*", "?", "[ab]*", "[!a]*", "a", "b", ".b", "a.bin", "link", "none"]
 
 
+@pytest.mark.filterwarnings("ignore:.*leaves out")
 def test_a_pattern_matches_what_the_standard_librarys_glob_matches(tmp_path):
     for name in FILES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
