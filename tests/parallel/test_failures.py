@@ -31,10 +31,10 @@ PATIENT = 10_000  # seconds: a test with this timeout passes only if the error c
 
 
 def read_a_truncated_file(stream, bad_step, prefetch):
-    stream.batch(0, [0])  # the file is open on every rank
+    stream.batch(bad_step)  # the file is open on every rank
     dist.barrier()
     if dist.get_rank() == 0:
-        os.truncate(stream.files[0].path, os.path.getsize(stream.files[0].path) - 4)
+        os.truncate(stream.files[1].path, os.path.getsize(stream.files[1].path) - 4)
     dist.barrier()
     options = {"micro_batch_size": 2, "prefetch": prefetch, "timeout": PATIENT}
     loader = PipelineLoader(stream, topology_of(pp=4), **options)
@@ -46,11 +46,11 @@ def read_a_truncated_file(stream, bad_step, prefetch):
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_a_file_truncated_under_its_owner_is_an_error_on_every_rank(ranks, tmp_path, prefetch):
-    stream = stream_of(counting_source(tmp_path, "a", [4 * 40 + 1]))
-    step, row = divmod([o for s in range(5) for o in stream.locate(s).offset].index(156), 8)
+    stream = stream_of(counting_source(tmp_path, "a", [4 * 39 + 1, 4 + 1]))
+    step, row = divmod([f for s in range(5) for f in stream.locate(s).file].index(1), 8)
     assert step > 0
     start = (
-        f"PP rank {row // 2} of DP rank 0 could not read step {step}. {stream.files[0].path} has"
+        f"PP rank {row // 2} of DP rank 0 could not read step {step}. {stream.files[1].path} has"
     )
     for message in ranks.run(read_a_truncated_file, stream, step, prefetch):
         assert message.startswith(start)
