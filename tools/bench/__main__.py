@@ -19,7 +19,7 @@ from .tables import as_markdown
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
     add = parser.add_argument
-    add("--quick", action="store_true", help="small sizes and few turns: rough, but under a minute")
+    add("--quick", action="store_true", help="small sizes and few turns: rough, in about a minute")
     add("--peers", action="store_true", help="install other loaders, and measure them too")
     add("--only", nargs="+", action="extend", choices=groups.NAMES, help="run these groups alone")
     add("--dir", type=Path, help="a folder on the disk to measure, with room for 4 GB")
