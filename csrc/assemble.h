@@ -18,6 +18,7 @@ typedef struct {
     int lookahead;     /* position i ends a segment if window[i + lookahead] is the delimiter */
     int64_t follower;  /* unless this is -1, window[i + 1] must also be this token */
     int ignore_boundary_targets;
+    const uint8_t *no_target; /* an input, or NULL: the second plane of the marks it came with */
 } Row;
 
 /* How far a row is assembled, the ids of the next position, and the largest token seen. */
@@ -91,6 +92,20 @@ AVX2_INLINE uint32_t largest_of_eight(__m256i eight) {
 AVX2_INLINE void widen_block(int64_t *to, const char *tokens, int width) {
     for (int i = 0; i < BLOCK; i += 4) {
         store(to + i, four_tokens_as_int64(tokens + i * width, width));
+    }
+}
+
+/* The same, but a position that has a bit in `no_target` gets IGNORED_TARGET. */
+AVX2_INLINE void widen_masked_block(int64_t *to, const char *tokens, int width,
+                                    const uint8_t *no_target) {
+    uint32_t word;
+    memcpy(&word, no_target, sizeof(word));
+    const __m256i bits = _mm256_set1_epi64x(word), ignored = _mm256_set1_epi64x(IGNORED_TARGET);
+    for (int i = 0; i < BLOCK; i += 4) {
+        const __m256i own = _mm256_setr_epi64x(1LL << i, 2LL << i, 4LL << i, 8LL << i);
+        const __m256i is_masked = _mm256_cmpeq_epi64(_mm256_and_si256(bits, own), own);
+        const __m256i targets = four_tokens_as_int64(tokens + i * width, width);
+        store(to + i, _mm256_blendv_epi8(targets, ignored, is_masked));
     }
 }
 
@@ -172,7 +187,10 @@ AVX2_INLINE Progress assemble_blocks(const Row row, const char *window, const in
         if (row.input_ids) {
             widen_block(row.input_ids + at.done, inputs, width);
         }
-        if (row.targets) {
+        if (row.targets && row.no_target) {
+            const uint8_t *no_target = row.no_target + at.done / 8;
+            widen_masked_block(row.targets + at.done, inputs + width, width, no_target);
+        } else if (row.targets) {
             widen_block(row.targets + at.done, inputs + width, width);
         }
         if (_mm256_testz_si256(any_end, has_delimiter)) {

@@ -14,6 +14,7 @@ cdef extern from "assemble.h" nogil:
         bint lookahead
         int64_t follower
         bint ignore_boundary_targets
+        const uint8_t* no_target
 
     ctypedef struct Progress:
         int64_t done
@@ -63,6 +64,25 @@ cdef inline int64_t find_delimiter(
     return start
 
 
+cdef void drop_targets(Row row, int64_t start) noexcept nogil:
+    """Masks and padding come in long runs, so it looks at 64 positions at a time."""
+    cdef int64_t i
+    cdef uint64_t word
+    while start + 64 <= row.seq_len:
+        memcpy(&word, row.no_target + start // 8, sizeof(word))
+        if word == ~0ULL:
+            for i in range(start, start + 64):
+                row.targets[i] = IGNORED_TARGET
+            word = 0
+        while word:
+            row.targets[start + lowest_bit(word)] = IGNORED_TARGET
+            word &= word - 1
+        start += 64
+    for i in range(start, row.seq_len):
+        if row.no_target[i >> 3] >> (i & 7) & 1:
+            row.targets[i] = IGNORED_TARGET
+
+
 cdef uint32_t assemble_portably(Row row, const token_t* window, Progress at) noexcept nogil:
     """Assemble the rest of a row, segment by segment. `at.done` is a multiple of 8."""
     cdef int64_t i, end, stop, start = at.done
@@ -76,6 +96,8 @@ cdef uint32_t assemble_portably(Row row, const token_t* window, Progress at) noe
     if row.targets:
         for i in range(start, row.seq_len):
             row.targets[i] = window[i + 1]
+        if row.no_target:
+            drop_targets(row, start)
     if row.segment_ends and start < row.seq_len:
         memset(row.segment_ends + start // 8, 0, (row.seq_len - start + 7) // 8)
     while start < row.seq_len:
@@ -130,25 +152,7 @@ cdef uint32_t assemble_by_ends(
     return assemble_by_delimiter(row, tokens, width)
 
 
-cdef void drop_targets(int64_t* targets, const uint8_t* no_target, int64_t seq_len) noexcept nogil:
-    """Masks and padding come in long runs, so it looks at 64 positions at a time."""
-    cdef int64_t i, first
-    cdef uint64_t word
-    for first in range(0, seq_len - 63, 64):
-        memcpy(&word, no_target + first // 8, sizeof(word))
-        if word == ~0ULL:
-            for i in range(64):
-                targets[first + i] = IGNORED_TARGET
-            continue
-        while word:
-            targets[first + lowest_bit(word)] = IGNORED_TARGET
-            word &= word - 1
-    for i in range(seq_len // 64 * 64, seq_len):
-        if no_target[i >> 3] >> (i & 7) & 1:
-            targets[i] = IGNORED_TARGET
-
-
-cdef void complete_marks(Row row, const uint8_t* marks, bint by_delimiter) noexcept nogil:
+cdef void complete_marks(Row row, bint by_delimiter) noexcept nogil:
     """The row's ends are written. Add which of its positions have no target."""
     cdef int64_t i, num_bytes = plane_bytes(row.seq_len)
     cdef uint8_t* no_target = row.segment_ends + num_bytes
@@ -156,9 +160,9 @@ cdef void complete_marks(Row row, const uint8_t* marks, bint by_delimiter) noexc
         memcpy(no_target, row.segment_ends, num_bytes)
     else:
         memset(no_target, 0, num_bytes)
-    if marks:
+    if row.no_target:
         for i in range(num_bytes):
-            no_target[i] |= marks[num_bytes + i]
+            no_target[i] |= row.no_target[i]
     row.segment_ends[2 * num_bytes] = True
 
 
@@ -181,14 +185,14 @@ cdef uint32_t assemble_row(
         row.position_ids += index * row.seq_len
     if row.segment_ends:
         row.segment_ends += index * marks_bytes(row.seq_len)
+    if marks:
+        row.no_target = marks + plane_bytes(row.seq_len)
     if by_delimiter:
         largest = assemble_by_delimiter(row, tokens, width)
     else:
         largest = assemble_by_ends(row, tokens, width, marks)
-    if marks and row.targets:
-        drop_targets(row.targets, marks + plane_bytes(row.seq_len), row.seq_len)
     if row.segment_ends:
-        complete_marks(row, marks, by_delimiter)
+        complete_marks(row, by_delimiter)
     return largest
 
 
@@ -238,6 +242,7 @@ cdef class Assembly:
             eot_token_id < 0,
             -1 if eot_token_id < 0 else bos_token_id,
             ignore_boundary_targets,
+            NULL,
         )
 
     def fill(self, rows, tokens, marks):
