@@ -65,7 +65,8 @@ def _loader(corpus: Corpus, topology: Topology, num_steps: int, ownership: str) 
 def _megabytes_read(corpus: Corpus, topology: Topology) -> Turns:
     """By the operating system's count, not the loader's."""
     num_steps, megabytes = 8, {}
-    for ownership in ("full", "replicated"):
+    # A process's first loader also reads the modules that it imports, so that turn is replaced.
+    for ownership in ("full", "full", "replicated"):
         with _loader(corpus, topology, num_steps, ownership) as loader:
             before = bytes_from_read_calls()
             *_, last = loader
