@@ -9,7 +9,7 @@ LFS_POINTER = b"version https://git-lfs"
 class Signature(NamedTuple):
     description: str  # completes "the file is ..."
     holds: str  # "compressed" data, an "archive" of files, "records", "arrays" or "other"
-    pattern: bytes  # matches the file's first bytes
+    pattern: bytes  # matches the file's first bytes, and has no groups
 
     def matches(self, head: bytes) -> bool:
         return re.match(self.pattern, head, re.DOTALL) is not None
@@ -32,8 +32,10 @@ _ALL = (
     Signature("an HDF5 file", "arrays", rb"\x89HDF\r\n\x1a\n"),
     Signature("a safetensors file", "arrays", rb'.{4}\0{4}\{"[^\0]{6}'),
 )
+_ANY = re.compile(b"|".join(b"(%s)" % signature.pattern for signature in _ALL), re.DOTALL)
 
 
 def identify(head: bytes) -> Signature | None:
     """The signature with which `head`, the start of a file, begins."""
-    return next((signature for signature in _ALL if signature.matches(head)), None)
+    match = _ANY.match(head)
+    return _ALL[match.lastindex - 1] if match and match.lastindex else None

@@ -47,9 +47,9 @@ class Indexes:
     def __init__(self, ends: Sequence[DocumentEnds | None]) -> None:
         self.ends = ends
         files, memory, rows = list[TableRow](), [np.empty(0, np.int64)], []
-        memory_bytes = 0
+        memory_bytes, no_ends = 0, DocumentEnds("", num_tokens=0, num_ends=0)
         for own in ends:
-            own = own or DocumentEnds("", num_tokens=0, num_ends=0)
+            own = own or no_ends
             place = (len(files), own.first_byte) if own.stored else (-1, memory_bytes)
             rows.append(
                 (
