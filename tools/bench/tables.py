@@ -9,7 +9,7 @@ from .results import Case, Form, Report, Target
 
 def number(value: float) -> str:
     """Three significant digits, and no exponent."""
-    decimals = max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0
+    decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
     return f"{value:,.{decimals}f}"
 
 
