@@ -1,11 +1,13 @@
 """The demo and the other example in tools/, run as users run them."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from torch.distributed.pipelining import Schedule1F1B
 
 from pipeline_data.cli.main import main
 from tests.cli.support import write_records
@@ -13,6 +15,10 @@ from tests.corpora import documents, write_raw
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
+runs_the_demo = pytest.mark.skipif(
+    "return_outputs" not in inspect.signature(Schedule1F1B.step).parameters,
+    reason="this torch's pipeline schedules are too old for the demo",
+)
 
 
 def run(module, *arguments):
@@ -33,6 +39,7 @@ def assert_trains_and_resumes(result):
         assert float(loss) == pytest.approx(float(resumed_loss), abs=0.002)
 
 
+@runs_the_demo
 def test_the_demo_learns_pythons_own_text_and_resumes_on_another_layout():
     result = run("demo", "--steps", 10)
     assert_trains_and_resumes(result)
@@ -40,6 +47,7 @@ def test_the_demo_learns_pythons_own_text_and_resumes_on_another_layout():
     assert len(re.findall(r"PP \d, DP \d +10,320 +10,320", result.stdout)) == 4
 
 
+@runs_the_demo
 def test_the_demo_takes_a_users_files_and_says_what_they_lack(tmp_path):
     path = write_raw(tmp_path / "train.bin", documents(50_000, 0), "uint16")
     refused = run("demo", path)
@@ -50,6 +58,7 @@ def test_the_demo_takes_a_users_files_and_says_what_they_lack(tmp_path):
     )
 
 
+@runs_the_demo
 def test_the_demo_takes_the_recipe_that_tokenize_writes(tmp_path):
     tokenize = [sys.executable, "-m", "pipeline_data", "tokenize", "BUILD.md", "--out", tmp_path]
     subprocess.run(tokenize, cwd=ROOT, check=True, timeout=60)
@@ -58,6 +67,7 @@ def test_the_demo_takes_the_recipe_that_tokenize_writes(tmp_path):
     assert_trains_and_resumes(run("demo", "--recipe", tmp_path / "recipe.toml", "--steps", 6))
 
 
+@runs_the_demo
 def test_the_demo_takes_masked_documents_that_are_longer_than_its_rows(tmp_path):
     records = [{"input_ids": [1, 2, 3] * n, "assistant_masks": [0, 1, 1] * n} for n in range(1, 60)]
     write_records(tmp_path / "in.jsonl", records)

@@ -107,7 +107,8 @@ def _with_masks_beside(store_of: StoreOf, files: list[Listed], ignore: bool) -> 
             return file._replace(mask_path=partner)
         if store.has_file(file.path + ".loss"):
             return file._replace(mask_path=file.path + ".loss")
-        if store.is_forbidden(file.path + ".loss"):
+        # Tokens that are forbidden too get an error when they are opened, which says enough.
+        if store.is_forbidden(file.path + ".loss") and store.has_file(file.path):
             forbidden.append(file.path + ".loss")
         if partner and store.kind(partner):
             warnings.warn(

@@ -1,6 +1,7 @@
 import itertools
 import json
 import re
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -214,6 +215,7 @@ def test_a_tool_result_inside_the_assistants_turn_is_an_error(cli):
 
 def test_bad_chats_are_named_and_can_be_skipped(cli):
     model = write_model(TEMPLATES["gemma"])
+    depth = 600 if sys.version_info < (3, 12) else 1200  # deep, but not too deep to parse
     causes = {
         "Take turns": CHAT[2:],
         "the role 'robot'": [{"role": "robot", "content": "a"}],
@@ -223,7 +225,7 @@ def test_bad_chats_are_named_and_can_be_skipped(cli):
         "not a list of messages": None,
         "not an object": ["Q"],
         "would leave out": [CHAT[1], CHAT[2] | {"tool_calls": [1]}],
-        "too deeply|recursion": [CHAT[1], CHAT[2] | {"x": json.loads("[" * 600 + "]" * 600)}],
+        "too deeply|recursion": [CHAT[1], CHAT[2] | {"x": json.loads("[" * depth + "]" * depth)}],
     }
     write_records("in", [{"messages": messages} for messages in [*causes.values(), chat("Q", "A")]])
     assert "line 1: the chat template fails: Take turns" in cli.error(*TOKENIZE)

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 
 
 def run(program):
-    command = [sys.executable, "-c", textwrap.dedent(program)]
+    # Python 3.12 and newer warn of every fork in a process that has threads.
+    command = [sys.executable, "-W", "ignore:This process", "-c", textwrap.dedent(program)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.splitlines()

@@ -179,6 +179,7 @@ def test_a_path_that_names_nothing(folder, end, message):
 
 
 @pytest.mark.parametrize("end", ["/web", "/web/", "/web/*.npy", "/w*/0.npy", "/web/0.npy", ""])
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_no_permission_is_not_taken_for_no_files(folder, end):
     folder.proxy.configure(lambda _: error(403, "AccessDenied"))
     with pytest.raises(TokenFileError, match="permission is denied"):
