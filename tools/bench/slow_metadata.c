@@ -18,3 +18,8 @@ DELAYED(stat64)
 DELAYED(lstat64)
 DELAYED(fstat64)
 DELAYED(opendir)
+
+/* A Python that was built for a C library before 2.33, as conda's is, calls these instead. */
+DELAYED(__xstat64)
+DELAYED(__lxstat64)
+DELAYED(__fxstat64)
