@@ -104,7 +104,7 @@ def _dealing_times(stream: TokenStream, num_steps: int) -> list[float]:
 
 
 def _time_saved(stream: TokenStream, num_steps: int, topology: Topology) -> Turns:
-    """A step is one head of causal attention for each document, and then an all-reduce."""
+    """A step is one head of causal attention for each document, and then a wait for all."""
     options: dict[str, Any] = {
         "micro_batch_size": 1,
         "end_step": num_steps,
@@ -120,7 +120,7 @@ def _time_saved(stream: TokenStream, num_steps: int, topology: Topology) -> Turn
                 for length in filter(None, batch.cu_seqlens.diff().flatten().tolist()):
                     document = vectors[:, :, :length]
                     F.scaled_dot_product_attention(document, document, document, is_causal=True)
-                dist.all_reduce(torch.ones(1))
+                dist.barrier()
                 seconds[mode] += time.perf_counter() - start
     predicted = 1 - dealt.stats["imbalance"] / dealt.stats["imbalance_without_balance"]
     measured = 1 - seconds[1] / seconds[0]
