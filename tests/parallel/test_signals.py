@@ -59,15 +59,19 @@ def interrupt_at_random(stream, way, prefetch, count):
             3,
         )
     batches = loader.micro_batches() if way == "micro_batches" else loader
+
+    def train(steps):  # in Python 3.13, an interrupt at a loop's end can escape its `with`
+        for batch in batches:
+            steps.append(batch[0]["n"] if way == "transposed" else batch.step)
+            if swallowed:
+                faults.append(f"swallowed in {swallowed.pop()}")
+                break
+
     for _ in range(count):
         steps, delay = [], 10 ** generator.uniform(-5, -2.5)
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, delay)
-            for batch in batches:
-                steps.append(batch[0]["n"] if way == "transposed" else batch.step)
-                if swallowed:
-                    faults.append(f"swallowed in {swallowed.pop()}")
-                    break
+            train(steps)
         if steps != list(range(due, due + len(steps))):
             faults.append(f"{steps} came in place of step {due}")
         due = steps[-1] + 1 if steps else due
