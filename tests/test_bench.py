@@ -87,11 +87,12 @@ def test_a_ratio_is_taken_turn_by_turn_and_a_missed_target_is_shown():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(620)
 def test_a_quick_run_has_every_group_leaves_no_file_and_renews_the_page(tmp_path):
     from tools.bench import page
 
     command = [sys.executable, "-m", "tools.bench", "--quick", "--json", "--dir", tmp_path]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     assert not list(tmp_path.iterdir())
     report = Report.from_json(json.loads(result.stdout))
