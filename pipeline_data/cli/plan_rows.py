@@ -130,6 +130,6 @@ def row_lines(sources: list[Report]) -> Iterator[str]:
     for source in sources:
         if source["packing"] == "best_fit" and (source["cut_documents"] or 0) > _MANY_CUT:
             yield (
-                f"The documents of {source['name']!r} are so alike in length that best fit cuts "
-                'many. packing="whole" cuts none, and pads more.'
+                f"Best fit cuts many documents of {source['name']!r} that would fit a row, for "
+                'want of short ones to fill its gaps. packing="whole" cuts none, and pads more.'
             )

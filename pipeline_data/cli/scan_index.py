@@ -18,9 +18,11 @@ class Agreement:
         self._unmarked = [0] * len(readings)  # ends without a delimiter
         self._unlisted = [0] * len(readings)  # delimiters without an end
         self._first_unmarked: dict[int, int] = {}
+        self._first_id = self._last_id = -1
 
     def add(self, ids: NDArray[Any], offset: int) -> None:
         """`ids` has one token more than its block, unless the file ends with it."""
+        self._first_id, self._last_id = self._first_id if offset else int(ids[0]), int(ids[-1])
         listed = np.unique(self._ends.between(offset, offset + len(ids)))
         self._num_documents += len(listed)
         for number, delimiters in enumerate(self._readings):
@@ -35,9 +37,13 @@ class Agreement:
         """Words on the documents that run into the next one, if there are any."""
         if not (count := self._unmarked[self._best]):
             return None
+        # Only ends between two documents are compared. One more delimiter may be at an edge.
+        eot, bos = self._readings[self._best]
+        has_outer = self._first_id == bos if eot is None else self._last_id == eot
+        num_delimiters = self._num_documents - 1 - count + has_outer
         return (
             f"has {counted(self._num_documents, 'document')} in {where} by {self._ends.origin}, "
-            f"but {counted(self._num_documents - count, 'delimiter')} at their ends. The first "
+            f"but {counted(num_delimiters, 'delimiter')} at their ends. The first "
             f"without one ends at offset {self._first_unmarked[self._best]:,}."
         )
 

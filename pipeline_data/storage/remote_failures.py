@@ -67,7 +67,7 @@ _CAUSE_OF_STATUS = {
 # For failures that have no status: what obstore says, what that means, and what we say.
 _SIGNS = (
     ("redirect without LOCATION", Cause.WRONG_REGION, "status 301"),
-    ("non-partial response|Range request not supported", Cause.RANGE_IGNORED, ""),
+    ("non-partial response|Range request not supported", Cause.RANGE_IGNORED, "range ignored"),
     ("Could not parse path|Encountered object with invalid path", Cause.BAD_NAME, ""),
     ("InvalidCertificate", Cause.UNREACHABLE, "its certificate is not trusted"),
     ("dns error", Cause.UNREACHABLE, "its host's name is not known"),

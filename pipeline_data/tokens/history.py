@@ -92,14 +92,13 @@ class History:
             ) from None
         if not differences:
             return step
-        message = (
-            f"The state at step {step:,} has another past: {_checks.listed(differences, '; ')}."
-        )
-        if past["seq_len"] != self._settings["seq_len"]:
+        opening = f"The state at step {step:,} has another past:"
+        if (was := past["seq_len"]) != (now := self._settings["seq_len"]):
             raise StateError(
-                f"{message} Restore the recipe's seq_len, and change it in a phase: "
-                f"Phase({step}, seq_len={self._settings['seq_len']})."
+                f"{opening} seq_len was {was} and is now {now}. Restore the recipe's seq_len, and "
+                f"change it in a phase: Phase({step}, seq_len={now})."
             )
+        message = f"{opening} {_checks.listed(differences, '; ')}."
         if strict:
             raise StateError(
                 f"{message} Restore that, and make changes in a new source or in a phase from step "

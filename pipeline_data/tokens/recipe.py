@@ -198,7 +198,8 @@ class Recipe:
             if self.max_seq_len and self.max_seq_len % seq_len:
                 raise RecipeError(
                     f"Every seq_len must divide max_seq_len, but {seq_len:,} does not divide "
-                    f"{self.max_seq_len:,}. Choose a length that does."
+                    f"{self.max_seq_len:,}. Choose a length that does, or, if the run has not "
+                    "begun, another max_seq_len."
                 )
 
     def _check_ramp(self) -> None:

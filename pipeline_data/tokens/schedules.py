@@ -67,7 +67,8 @@ def _phases_with(ramp: Ramp, phases: Sequence[Phase]) -> list[Phase]:
         if phase.global_batch_size and phase.start_step <= max(sizes, default=-1):
             raise RecipeError(
                 f"The phase at step {phase.start_step:,} sets global_batch_size, but the "
-                f"batch_size_ramp lasts until step {max(sizes):,}. Start the phase after that."
+                f"batch_size_ramp sets it last at step {max(sizes):,}. Start the phase at step "
+                f"{max(sizes) + 1:,} or later."
             )
     for step, size in sizes.items():
         by_step[step] = replace(by_step.get(step) or Phase(step), global_batch_size=size)

@@ -91,6 +91,22 @@ def test_check_finds_an_index_that_disagrees_with_the_delimiters(cli):
     assert "Its source follows the index" in cli.json("check", "r.toml")["warnings"][0]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "delimiter", "found"),
+    [
+        ([1, 2, 3, 4, 5, 6], "eot_token_id", "0 delimiters"),
+        ([1, 0, 3, 4, 5, 6], "eot_token_id", "1 delimiter"),
+        ([1, 2, 3, 4, 5, 0], "eot_token_id", "1 delimiter"),
+        ([0, 2, 3, 4, 0, 6], "bos_token_id", "2 delimiters"),
+        ([1, 2, 3, 4, 0, 6], "bos_token_id", "1 delimiter"),
+    ],
+)
+def test_check_counts_only_delimiters_that_are_there(cli, tokens, delimiter, found):
+    path = write_megatron("a", tokens, lengths=[2, 2, 2])
+    save(Source("a", path, packing="whole"), **{"eot_token_id": None, delimiter: 0})
+    assert f"but {found} at their ends" in cli.json("check", "r.toml")["warnings"][0]
+
+
 def test_check_finds_shuffled_chunks_in_a_sample_and_passes_an_opening_delimiter(cli):
     tokens = documents(1_200_000, 0, mean_length=500)
     corpora.write_datatrove("chunks.ds", tokens, lengths=[1000] * 1200)

@@ -149,6 +149,9 @@ def test_a_phase_may_be_added_to_a_run_in_progress_and_then_is_its_past(tmp_path
         first.resume_step(state)
     with pytest.raises(StateError, match=r"in a phase: Phase\(3, seq_len=16\)"):
         TokenStream(replace(first.recipe, seq_len=16)).resume_step(first.state_at(3))
+    growing = TokenStream(replace(first.recipe, max_seq_len=16))
+    with pytest.raises(StateError, match="past: seq_len was 4 and is now 16. Restore"):
+        TokenStream(replace(growing.recipe, seq_len=16)).resume_step(growing.state_at(3))
     with pytest.raises(StateError, match="had the max_seq_len None and now has 16"):
         TokenStream(replace(first.recipe, max_seq_len=16)).resume_step(first.state_at(3))
 

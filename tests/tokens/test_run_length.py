@@ -36,7 +36,7 @@ def test_skipped_steps_are_not_trained_on(tmp_path):
         ({"batch_size_ramp": RAMP | {"increment": 4}}, "cannot get from 2 to"),
         ({"batch_size_ramp": RAMP | {"start": 16}}, "cannot get from 16 to"),
         ({"batch_size_ramp": [2, 2, 10]}, "must have the keys start"),
-        ({"batch_size_ramp": RAMP, "phases": [Phase(2, global_batch_size=8)]}, "lasts until step"),
+        ({"batch_size_ramp": RAMP, "phases": [Phase(2, global_batch_size=8)]}, "sets it last at"),
     ],
 )
 def test_a_ramp_that_cannot_work_is_refused(tmp_path, options, message):

@@ -25,7 +25,9 @@ def main() -> None:
     parser.add_argument("--dtype", help="of the files that have no header, such as uint16")
     parser.add_argument("--eot-token-id", type=int, help="the token that ends a document in them")
     parser.add_argument("--recipe", help="your own recipe, whose steps are made small for a CPU")
-    parser.add_argument("--steps", type=int, help="default: 60, or 10 with over 1,024 token ids")
+    parser.add_argument(
+        "--steps", type=int, help="at least 6 (default: 60, or 10 with a vocabulary above 1,024)"
+    )
     args = parser.parse_args()
     if args.files and args.recipe:
         parser.error("give token files or --recipe, not both")
