@@ -50,6 +50,7 @@ def test_the_recipe_misses_a_lost_shard(whole):
         TokenStream(Recipe.from_toml("whole/recipe.toml"))
 
 
+@pytest.mark.slow
 def test_the_output_is_the_same_for_any_number_of_workers(cli):
     write_jsonl("in.jsonl", texts(25_000, 1))  # a dozen batches, so that the workers overtake
     write_bpe("bpe.json")

@@ -59,6 +59,7 @@ def sizes(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 def test_a_long_document_is_encoded_in_chunks_with_the_tokens_of_the_whole(cli, sizes):
     [long] = texts(1, 350_000)  # over a million characters, which a text file gives in parts
     write_jsonl("in/a.jsonl", ["the", long, "cat"])

@@ -313,6 +313,7 @@ def test_a_read_error_comes_at_its_own_step_and_loses_nothing(tmp_path, prefetch
     assert steps_of(loader, 1) == [bad_step]
 
 
+@pytest.mark.slow
 def test_only_the_trainers_wait_times_out(stream, monkeypatch):
     loader = PipelineLoader(stream, micro_batch_size=2, timeout=0.5, prefetch=1)
     steps_of(loader, 1)

@@ -80,6 +80,7 @@ def test_absurd_sizes_are_refused_with_their_limit(tmp_path):
             PipelineLoader(stream, micro_batch_size=1, **{name: value})
 
 
+@pytest.mark.slow
 def test_a_stream_grows_with_its_recipe_and_not_with_sources_times_phases(tmp_path):
     path = counting_source(tmp_path, "a", [99]).paths
 

@@ -55,6 +55,7 @@ def test_with_max_seq_len_no_token_is_a_target_twice_in_a_pass(tmp_path, phases)
     assert set(seen.values()) == {1}
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(phases_of([2, 3, 4, 8, 12]), st.sampled_from([None, 24]))
 def test_the_rows_are_those_of_the_specification(tmp_path, phases, max_seq_len):

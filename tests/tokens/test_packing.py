@@ -74,6 +74,7 @@ def every_token(files):
     return Counter((n, 1 + at) for n, lengths in enumerate(files) for at in range(sum(lengths)))
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(corpora())
 def test_best_fit_gives_every_token_once_with_its_right_target(tmp_path, corpus):
@@ -82,6 +83,7 @@ def test_best_fit_gives_every_token_once_with_its_right_target(tmp_path, corpus)
     assert inputs_of(check_pass(stream, files, "best_fit")) == every_token(files)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(corpora(), st.sampled_from(["split", "truncate", "drop"]), st.sampled_from([1, 2]))
 def test_whole_cuts_no_document_that_fits(tmp_path, corpus, overlong, multiple):

@@ -23,6 +23,7 @@ def few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.slow
 def test_5000_files_work_under_a_limit_of_256_descriptors_in_threads(tmp_path, few_descriptors):
     for number in range(5000):
         (tmp_path / f"{number}.bin").write_bytes((5 * number + np.arange(5, dtype="<u2")).tobytes())
