@@ -4,10 +4,8 @@ from hypothesis import HealthCheck, settings
 
 # One thread a process, here and in every rank and worker that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
-# torch looks up a name for each connection to its store, and a lost answer costs 5 s. So ask no
-# name server, and hide torch's warning that it has found no name.
-os.environ["RES_OPTIONS"] = "attempts:0"
-os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+# torch looks up a name for each connection to its store. Wait 1 s for a lost answer, not 5.
+os.environ["RES_OPTIONS"] = "timeout:1"
 
 settings.register_profile(
     "seeded",
