@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from .tokens.stream import TokenStream as TokenStream
     from .tokens.writer import TokenWriter as TokenWriter
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULE_OF = {
     "BaseSourceAdapter": "adapters.base",

@@ -12,11 +12,13 @@ from pathlib import Path
 import pipeline_data
 from pipeline_data import errors
 from pipeline_data.cli.main import main
+from pipeline_data.integrations import megatron, transformers
 
 from . import stored
 
 BUILD_SCRIPT = Path(pipeline_data.__file__).parents[1] / "tools" / "build.py"
 JSON_COMMANDS = {
+    "index": [],
     "check": ["--max-run", "1"],
     "plan": ["--steps", "9", "--dp", "2"],
     "show": ["--step", "0"],
@@ -28,6 +30,9 @@ def signatures():
     exported = {name: getattr(pipeline_data, name) for name in pipeline_data.__all__}
     exported |= {f"errors.{name}": getattr(errors, name) for name in _public(dir(errors))}
     exported["cli.main.main"] = main
+    for name in ("DataIterators", "packed_seq_params", "topology"):
+        exported[f"integrations.megatron.{name}"] = getattr(megatron, name)
+    exported["integrations.transformers.StreamDataset"] = transformers.StreamDataset
     found = {}
     for name, value in exported.items():
         is_error = inspect.isclass(value) and issubclass(value, Exception)

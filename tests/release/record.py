@@ -1,12 +1,13 @@
 """Records a release. At its commit, run: python -m tests.release.record"""
 
 import json
+import pickle
 import tempfile
 from pathlib import Path
 
 import pipeline_data
 
-from . import interface, stored
+from . import features, interface, stored
 
 
 def record(scratch):
@@ -31,7 +32,28 @@ def record(scratch):
             "stopped": stored.tokenize(folder(), [*stored.DOCUMENTS[:4], None])[1],
             "finished": stored.tokenize(folder(), stored.DOCUMENTS)[1],
         },
+        "features": {name: feature(name, folder()) for name in features.FEATURES},
+        "folders": {
+            kind: {
+                "stopped": features.tokenize(kind, folder(), stops=True)[1],
+                "finished": features.tokenize(kind, folder())[1],
+            }
+            for kind in features.FOLDERS
+        },
     }
+
+
+def feature(name, folder):
+    features.write_files(folder)
+    recipe, before = features.recipe(name, folder), features.STEPS_BEFORE
+    entry = {
+        "state": features.steps_and_state(recipe, before)[1],
+        "following": features.steps_and_state(recipe, before + features.STEPS_AFTER)[0][before:],
+        "pickle": pickle.dumps(features.recipe(name, features.PICKLED_FOLDER)).hex(),
+    }
+    if name in features.SCANNED:
+        entry["ends"] = {f: (folder / f).read_bytes().hex() for f in features.index(name, folder)}
+    return entry
 
 
 def as_text(sections):

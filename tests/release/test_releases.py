@@ -1,18 +1,34 @@
 """Programs and stored data of every recorded release still work. A record never changes."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 
 from pipeline_data import Recipe, TokenStream
 
-from . import interface, stored
+from . import features, interface, stored
 
 RELEASES = {
     path.stem: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*.json")
 }
 every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+
+
+def each_of(section):
+    entries = [
+        pytest.param(kind, entry, id=f"{version}: {kind}")
+        for version, release in RELEASES.items()
+        for kind, entry in release.get(section, {}).items()
+    ]
+    return pytest.mark.parametrize(("kind", "entry"), entries)
+
+
+def write(folder, files):
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(bytes.fromhex(content))
 
 
 def breaks(old, new):
@@ -70,14 +86,7 @@ def test_bases_attributes_flags_and_json_keys_stay(release, tmp_path):
             assert set(names) <= set(now[owner]), (section, owner)
 
 
-@pytest.mark.parametrize(
-    ("kind", "entry"),
-    [
-        pytest.param(kind, entry, id=f"{version}: {kind}")
-        for version, release in RELEASES.items()
-        for kind, entry in release["states"].items()
-    ],
-)
+@each_of("states")
 def test_a_stored_state_goes_on_with_the_same_items(kind, entry, tmp_path):
     value = stored.MAKERS[kind](tmp_path)
     items, _ = stored.items_and_state(value, stored.ITEMS_AFTER, entry["state"])
@@ -94,10 +103,39 @@ def test_a_run_that_uses_nothing_new_saves_the_first_releases_state(kind, tmp_pa
 @every_release
 @pytest.mark.parametrize("stage", ["stopped", "finished"])
 def test_tokenize_goes_on_in_a_stored_folder(release, stage, tmp_path, capsys):
-    (tmp_path / "out").mkdir()
-    for name, content in release["tokenize"][stage].items():
-        (tmp_path / "out" / name).write_bytes(bytes.fromhex(content))
+    write(tmp_path / "out", release["tokenize"][stage])
     status, files = stored.tokenize(tmp_path, stored.DOCUMENTS)
     assert status == 0 and "kept from an earlier run" in capsys.readouterr().out
     assert files == release["tokenize"]["finished"]
     assert TokenStream(Recipe.from_toml(tmp_path / "out" / "recipe.toml")).batch(0).targets.any()
+
+
+@each_of("features")
+def test_a_feature_goes_on_from_its_stored_state_and_side_files(kind, entry, tmp_path):
+    features.write_files(tmp_path)
+    if "ends" in entry:
+        write(tmp_path, entry["ends"])
+        assert features.index(kind, tmp_path) == []  # it would write a stale one again
+    recipe = features.recipe(kind, tmp_path)
+    steps, _ = features.steps_and_state(recipe, features.STEPS_AFTER, entry["state"])
+    assert steps == entry["following"] != []
+
+
+@each_of("features")
+def test_a_pickled_recipe_is_the_one_that_was_stored(kind, entry):
+    loaded = pickle.loads(bytes.fromhex(entry["pickle"]))
+    made = features.recipe(kind, features.PICKLED_FOLDER)
+    assert (loaded, loaded.to_toml()) == (made, made.to_toml())
+
+
+@pytest.mark.slow
+@each_of("folders")
+@pytest.mark.parametrize("stage", ["stopped", "finished"])
+def test_tokenize_goes_on_in_a_stored_folder_with_masks(kind, entry, stage, tmp_path, capsys):
+    pytest.importorskip("transformers")
+    write(tmp_path / "out", entry[stage])
+    status, files = features.tokenize(kind, tmp_path)
+    assert status == 0 and "kept from an earlier run" in capsys.readouterr().out
+    assert files == entry["finished"]
+    targets = TokenStream(Recipe.from_toml(tmp_path / "out" / "recipe.toml")).batch(0).targets
+    assert (targets == -100).any() and (targets != -100).any()
