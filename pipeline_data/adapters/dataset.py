@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .. import _checks, _states, _world
+from .. import _accelerate, _checks, _states, _world
 from .._epochs import Bookmark
 from .._states import State
 from .base import STATE_KEY, BaseSourceAdapter, Sample, SourceContext, check_adapter, state_after
@@ -94,6 +94,7 @@ class SourceDataset(IterableDataset[Sample]):
         self._bookmark.loaded = _Place(epoch, self._copy(state) | {"epoch": epoch})
 
     def _track(self, samples: Iterable[Sample], progress: State) -> Iterator[Sample]:
+        _accelerate.refuse_second_sharding(self, self.world_size)
         for sample in samples:
             progress["adapter"] = state_after(sample, self.adapter)
             stripped = dict(sample)

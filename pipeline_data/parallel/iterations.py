@@ -1,14 +1,11 @@
-"""Which of a loader's iterators may take its steps. They all draw on the same ones."""
+"""How the trainer takes a loader's steps: whole, a micro-batch at a time, or not at all."""
 
 import inspect
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
-
-from ..errors import StateError
 
 PerStep = int | Callable[[], int] | None
 
@@ -26,7 +23,7 @@ class Iteration:
     mode: Mode
     per_step: PerStep = None
     repeats: bool = False
-    number: int = 0
+    has_been_asked: bool = False  # for a micro-batch
     iterator: "weakref.ref[Any] | None" = None
 
     @property
@@ -38,32 +35,3 @@ class Iteration:
         if inspect.isgenerator(iterator):
             return inspect.getgeneratorstate(iterator) == inspect.GEN_CLOSED
         return iterator is None
-
-
-class Iterations:
-    def __init__(self) -> None:
-        self.latest = Iteration(Mode.STEPS)
-        self._latest_advanced = self._latest_exclusive = 0
-
-    def begin(self, iteration: Iteration) -> Iteration:
-        iteration.number = self.latest.number + 1
-        if iteration.mode is not Mode.STEPS:
-            self._latest_exclusive = iteration.number
-        self.latest = iteration
-        return iteration
-
-    def check(self, iteration: Iteration) -> None:
-        """Call this whenever the iterator of `iteration` is advanced."""
-        if iteration is not self.latest and iteration.number <= self._latest_exclusive:
-            raise StateError(
-                "Another loop has started on this loader, so this iterator is over. Make one "
-                "iterator and keep it. For virtual pipeline stages, integrations.megatron makes "
-                "copies of it."
-            )
-        if iteration.number < self._latest_advanced:
-            warnings.warn(
-                "Two iterators of one loader are in use, and they share its steps: each step goes "
-                "to only one of them. For virtual pipeline stages, use integrations.megatron.",
-                stacklevel=3,
-            )
-        self._latest_advanced = max(self._latest_advanced, iteration.number)

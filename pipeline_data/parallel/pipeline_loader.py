@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -10,18 +9,17 @@ from typing import Any
 
 import torch
 
-from .. import _checks
+from .. import _accelerate, _checks
 from ..errors import RecipeError, StateError
 from ..tokens.batch import checked_fields
 from ..tokens.costs import StepCosts
 from ..tokens.stream import TokenStream
-from . import traps
-from .iterations import Iteration, Iterations, Mode, PerStep
+from .iterations import Iteration, Mode, PerStep
 from .loader import Loader
 from .loop import Loop, Stage
 from .run import Loaded
 from .settings import Settings
-from .shares import CONTEXT_LAYOUTS, column_share
+from .shares import checked_layout, column_share
 from .step_batch import StepBatch, StepBatchMaker
 from .step_reader import StepReader
 from .topology import Topology
@@ -29,7 +27,6 @@ from .topology import Topology
 log = logging.getLogger(__name__)
 
 _MOST_READ_THREADS = 2**16
-_ZIGZAG = traps.Default("zigzag")
 _ABSENCE_CURE = (
     "If your stages ask for their first batch at different times, as under Megatron's schedules, "
     "use micro_batches(), and serve() on stages that never ask. Under transformers' Trainer, use "
@@ -52,8 +49,8 @@ class PipelineLoader(Loader):
             later stages one each, and with "replicated" every rank reads all.
         device: Where the tensors go.
         fields: The fields that this rank wants. By default all four.
-        context_layout: How CP ranks divide a row: "zigzag" or "contiguous". Pass "whole" if your
-            trainer cuts the rows itself.
+        context_layout: How CP ranks divide a row: "zigzag" or "contiguous", or "whole" if your
+            trainer cuts the rows itself. With CP it must be given.
         max_segments: For CUDA graphs: the most segments of a micro-batch. `cu_seqlens` then always
             has one more entry than that, and `max_seqlen` is always `seq_len`.
         balance: Deal each step's rows to the DP ranks by their cost of attention, so that no rank
@@ -79,7 +76,7 @@ class PipelineLoader(Loader):
         ownership: str = "full",
         device: str | int | torch.device = "cpu",
         fields: Iterable[str] | None = None,
-        context_layout: str = _ZIGZAG,
+        context_layout: str | None = None,
         max_segments: int | None = None,
         balance: bool = False,
         prefetch: int = 2,
@@ -103,8 +100,7 @@ class PipelineLoader(Loader):
         if end_step is not None:
             end_step = _checks.integer("end_step", end_step, self.start_step)
         self.end_step = end_step
-        _checks.one_of("context_layout", context_layout, CONTEXT_LAYOUTS)
-        traps.warn_of_second_cut(context_layout, settings.topology.cp_size)
+        context_layout = checked_layout(context_layout, settings.topology.cp_size)
         self._reader = StepReader(
             stream.parts,
             settings,
@@ -125,7 +121,7 @@ class PipelineLoader(Loader):
         )
         self._reader.maker_for(stream.parts.era_at(last_step).seq_len)
         dealt_by = self._reader.costs.prepare(last_step) if self._reader.costs else None
-        self._iterations = Iterations()
+        self._iteration = Iteration(Mode.STEPS)  # the only one that may take steps
         # The ranks meet before any check that depends on the files. A rank that failed such a
         # check first would never come, and the others would wait for it.
         self._loop = Loop(
@@ -155,7 +151,8 @@ class PipelineLoader(Loader):
     def __iter__(self) -> Iterator[StepBatch]:
         """Training goes on at the next unconsumed step. Validation starts again.
 
-        The first `next` waits until all other ranks have come to theirs.
+        The first `next` waits until all other ranks have come to theirs. Earlier iterators of this
+        loader raise from now on.
         """
         iteration = self._begin(Iteration(Mode.STEPS))
         batches = self._batches(iteration)
@@ -196,7 +193,7 @@ class PipelineLoader(Loader):
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. Once the trainer has all of step `s`, its `step` is `s + 1`."""
-        iteration, (_, step, _, _, micro) = self._iterations.latest, self._loop.state
+        iteration, (_, step, _, _, micro) = self._iteration, self._loop.state
         if iteration.mode is Mode.SERVING:
             raise StateError(
                 "A serving loader does not know the trainer's step. Save "
@@ -221,12 +218,9 @@ class PipelineLoader(Loader):
         step = self.stream.resume_step(state, strict=strict)
         self._loop.move(Stage.LOADED, step)
         log.info("Resuming the %s split at step %d.", self.stream.split, step)
-        if self._iterations.latest.is_abandoned:
-            self._iterations.begin(Iteration(Mode.STEPS))
-        elif (
-            self._iterations.latest.mode is not Mode.STEPS
-            and self._loop.state.stage is Stage.LOADED
-        ):
+        if self._iteration.is_abandoned:
+            self._iteration = Iteration(Mode.STEPS)
+        elif self._iteration.mode is not Mode.STEPS and self._loop.state.stage is Stage.LOADED:
             self._start()  # now, because other ranks may ask for a batch before this one does
 
     def _begin(self, iteration: Iteration) -> Iteration:
@@ -237,28 +231,40 @@ class PipelineLoader(Loader):
             resumes = stage is Stage.LOADED and self._steps_from(step)
             if not resumes:
                 loop.move(Stage.IDLE, self.start_step)
-        elif {iteration.mode, self._iterations.latest.mode} != {Mode.STEPS}:
+        elif {iteration.mode, self._iteration.mode} != {Mode.STEPS}:
             if loop.state.micro:
-                warnings.warn(
-                    f"A new loop starts step {step:,} again, of which the trainer has taken "
-                    f"{loop.state.micro} micro-batches already. Make one iterator and keep it, and "
-                    "pass per_step to micro_batches(), which checks the trainer's batch size.",
-                    stacklevel=3,
+                raise StateError(
+                    f"A new loop would start step {step:,} again, of which the trainer has taken "
+                    f"{loop.state.micro} micro-batches already. Make one iterator and keep it. To "
+                    f"repeat the step on purpose, first load loader.stream.state_at({step})."
                 )
             loop.move(Stage.IDLE, step)
-        return self._iterations.begin(iteration)
+        self._iteration = iteration
+        return iteration
+
+    def _check_is_latest(self, iteration: Iteration) -> None:
+        if iteration is not self._iteration:
+            raise StateError(
+                "Another loop has started on this loader, so this iterator is over: the two would "
+                "each get only some of the steps. Make one iterator and keep it. To look at a "
+                "step, use loader.stream.batch(step). For virtual pipeline stages, "
+                "integrations.megatron makes copies of an iterator."
+            )
 
     def _batches(self, iteration: Iteration) -> Iterator[StepBatch]:
-        self._iterations.check(iteration)
-        traps.warn_of_second_sharding(self.topology.dp_size)
+        self._check_is_latest(iteration)
+        _accelerate.refuse_loader()
         self._loop.rejoin()
         while loaded := self._fetch():
             self._loop.advance(loaded, loaded.value.step + 1)
             yield loaded.value
-            self._iterations.check(iteration)
+            self._check_is_latest(iteration)
 
     def _next_micro_batch(self, iteration: Iteration) -> StepBatch:
-        self._iterations.check(iteration)
+        self._check_is_latest(iteration)
+        if not iteration.has_been_asked:
+            _accelerate.refuse_loader()
+            iteration.has_been_asked = True
         if self._loop.state.stage is Stage.IDLE or not (loaded := self._fetch()):
             raise StopIteration
         batch: StepBatch = loaded.value
@@ -280,7 +286,7 @@ class PipelineLoader(Loader):
         return self._loop.fetch()
 
     def _start(self) -> None:
-        iteration = self._iterations.latest
+        iteration = self._iteration
         left = self._steps_from(self._loop.state.step)
         again = self._steps_from(self.start_step) if iteration.repeats else range(0)
         for step in self._changes(left) + self._changes(again):

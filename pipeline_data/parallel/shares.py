@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _checks
 from ..errors import RecipeError
 from ..order.balance import in_plain_order
 from ..ownership import micro_batches_per_step
 from .settings import Settings
 from .topology import Topology
-
-CONTEXT_LAYOUTS = ("zigzag", "contiguous", "whole")
 
 
 class RowShare(NamedTuple):
@@ -36,6 +35,19 @@ def row_share(settings: Settings, batch_size: int, micro_batch_size: int) -> Row
         for pp_rank in range(topology.pp_size)
     ]
     return RowShare(rows, owned, []).with_rows(rows, topology.pp_rank)
+
+
+def checked_layout(layout: str | None, cp_size: int) -> str:
+    if layout is not None:
+        return _checks.one_of("context_layout", layout, ("zigzag", "contiguous", "whole"))
+    if cp_size > 1:
+        raise ValueError(
+            f"With cp_size {cp_size}, context_layout must say who cuts each row among the CP "
+            'ranks. Pass "whole" if your trainer does, as Megatron, torchtitan and OLMo-core do: '
+            'after two cuts most tokens reach no rank. Otherwise pass "zigzag" or "contiguous", '
+            "whichever your attention expects."
+        )
+    return "whole"
 
 
 def column_share(layout: str, seq_len: int, topology: Topology) -> list[slice]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import _checks, _states
+from .. import _accelerate, _checks, _states
 from ..errors import ExchangeError, StateError
 from . import inspection
 from .loader import Loader
@@ -112,6 +112,7 @@ class TransposedLoader(Loader):
         log.info("Resuming at step %d.", step)
 
     def _steps(self) -> Iterator[MicroBatches]:
+        _accelerate.refuse_loader()
         loop = self._loop
         if self._pass and loop.is_running and self._pass.epochs != inspection.epochs(self._given):
             self._leave_pass()

@@ -1,12 +1,12 @@
 """A distributed sampler that starts at any sample of any epoch."""
 
-import warnings
 from collections.abc import Iterator, Sized
 
 import torch
 
 from .. import _checks
 from .._states import State
+from ..errors import StateError
 from ..order.permutation import Permutation
 from .seekable import EpochOrder, IndexStream, SeekableSampler, size_of
 
@@ -77,7 +77,7 @@ class StatelessResumableDistributedSampler(SeekableSampler):
             has_epochs=num_samples is None,
         )
         super().__init__(stream, {name: getattr(self, name) for name in settings})
-        self._has_given_tail = self._has_warned = False
+        self._has_given_tail = False
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next iteration yields."""
@@ -96,17 +96,19 @@ class StatelessResumableDistributedSampler(SeekableSampler):
 
     def _tail(self, indices: Iterator[int]) -> Iterator[int]:
         """The rest of the epoch in which the offset lies."""
-        if self._has_given_tail and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"This sampler is looped over again without set_epoch, so it repeats only the last "
-                f"{len(self):,} of its epoch's {self.per_rank_len_per_epoch:,} samples, those from "
-                f"start_global_offset_samples on. Call set_epoch({self.epoch + 1}) before this "
-                "loop, or pass num_samples to run across epochs.",
-                stacklevel=2,
+        if self._has_given_tail:
+            raise StateError(
+                f"This sampler is looped over again without set_epoch, so it would repeat only the "
+                f"last {len(self):,} of its epoch's {self.per_rank_len_per_epoch:,} samples, those "
+                f"from start_global_offset_samples on. Call set_epoch({self.epoch + 1}) before "
+                "this loop, or pass num_samples to run across epochs."
             )
-        yield from indices
-        self._has_given_tail = True
+        # A loop that counts its steps never asks beyond the last index, so note it at that one.
+        left = self._positions(self.epoch).stop - self.state_dict()["position"]
+        for index in indices:
+            left -= 1
+            self._has_given_tail = left == 0
+            yield index
 
     def _positions(self, epoch: int) -> range:
         offset, length = self.start_global_offset_samples, self.per_rank_len_per_epoch

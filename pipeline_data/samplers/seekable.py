@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
-from .. import _checks, _states
+from .. import _accelerate, _checks, _states
 from .._epochs import Bookmark
 from .._states import State
 from ..errors import StateError
@@ -41,6 +41,8 @@ class SeekableSampler(Sampler[int]):
 
     `settings` are what decides the order. They leave out the rank, so one state serves all ranks.
     """
+
+    num_replicas: int
 
     def __init__(self, stream: IndexStream, settings: State) -> None:
         self._stream, self._settings = stream, settings
@@ -95,6 +97,7 @@ class SeekableSampler(Sampler[int]):
         return _Place(self.epoch, self._stream.positions(self.epoch).start)
 
     def _indices(self, place: _Place, stop: int) -> Iterator[int]:
+        _accelerate.refuse_second_sharding(self, self.num_replicas)
         epoch_length = self._stream.epoch_length
         while place.position < stop:
             epoch, first = divmod(place.position, epoch_length)

@@ -50,7 +50,8 @@ def test_every_layout_and_ownership_gives_the_streams_rows(ranks, stream, sizes,
 
 def load_under_cp(stream):
     topology = topology_of(pp=2, cp=2)
-    with PipelineLoader(stream, topology, micro_batch_size=2, end_step=3) as loader:
+    options = {"micro_batch_size": 2, "end_step": 3, "context_layout": "zigzag"}
+    with PipelineLoader(stream, topology, **options) as loader:
         for batch in loader:
             chunks = np.arange(stream.seq_len_at(batch.step)).reshape(4, -1)
             assert_is_share(batch, loader, chunks[[topology.cp_rank, 3 - topology.cp_rank]].ravel())

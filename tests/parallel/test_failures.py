@@ -61,7 +61,9 @@ def make_loader(streams, layout, options):
     is_odd_one = dist.get_rank() == 3
     options = {"micro_batch_size": 2, "timeout": PATIENT} | (options if is_odd_one else {})
     with pytest.raises(ExchangeError) as error:
-        PipelineLoader(streams[is_odd_one], topology_of(**layout), **options)
+        PipelineLoader(
+            streams[is_odd_one], topology_of(**layout), context_layout="zigzag", **options
+        )
     return str(error.value)
 
 

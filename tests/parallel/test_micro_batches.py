@@ -109,11 +109,11 @@ def test_loading_a_state_restarts_the_same_iterator_in_mid_step_and_after_its_en
 def test_another_loop_ends_an_iterator_of_micro_batches(stream, later):
     loader = PipelineLoader(stream, micro_batch_size=8)
     older = loader.micro_batches()
-    take(loader, older, 3)
+    take(loader, older, 2)
     newer = later(loader)
     with pytest.raises(StateError, match="Another loop has started"):
         next(older)
-    assert newer is None or next(newer).step == 1  # the unfinished step comes again
+    assert newer is None or next(newer).step == 1
 
 
 def test_micro_batches_end_an_iterator_of_steps(stream):
@@ -300,8 +300,10 @@ def test_the_timeout_at_the_first_step_names_the_cure(ranks, stream):
     ranks.run(never_ask_on_rank_1, stream)
 
 
-def test_a_new_loop_in_mid_step_warns_that_it_repeats_rows(stream):
+def test_a_new_loop_in_mid_step_is_refused_unless_the_step_is_loaded_again(stream):
     with PipelineLoader(stream, micro_batch_size=4) as loader:
         first = next(loader.micro_batches())
-        with pytest.warns(UserWarning, match="starts step 0 again.* taken 1 micro-batches"):
-            assert torch.equal(next(loader.micro_batches()).input_ids, first.input_ids)
+        with pytest.raises(StateError, match="start step 0 again.* taken 1 micro-batches"):
+            loader.micro_batches()
+        loader.load_state_dict(stream.state_at(0))
+        assert torch.equal(next(loader.micro_batches()).input_ids, first.input_ids)

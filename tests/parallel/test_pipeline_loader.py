@@ -258,7 +258,11 @@ def test_a_batch_that_the_layout_does_not_divide_is_refused_before_the_first_ste
         ({"micro_batch_size": 0}, ValueError, "micro_batch_size"),
         ({"ownership": "ful"}, ValueError, "Did you mean 'full'"),
         ({"context_layout": "ring"}, ValueError, "context_layout"),
-        ({"topology": Topology(cp_size=8)}, RecipeError, "16 chunks, but seq_len 8"),
+        (
+            {"topology": Topology(cp_size=8), "context_layout": "zigzag"},
+            RecipeError,
+            "16 chunks, but seq_len 8",
+        ),
         ({"topology": Topology(pp_size=2)}, ValueError, "needs its pp_group"),
         ({"topology": "pp"}, TypeError, "must be a Topology"),
         ({"stream": "recipe.toml"}, TypeError, "must be a TokenStream"),

@@ -1,37 +1,27 @@
 """Ways of using the loader that would train on the wrong data in silence."""
 
-import sys
-import types
-
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
-from pipeline_data import PipelineLoader, Topology, TransposedLoader
+from pipeline_data import (
+    DistributedSamplerChunkByNode,
+    JsonlSourceAdapter,
+    PipelineLoader,
+    SourceDataset,
+    StateError,
+    StatelessResumableDistributedSampler,
+    Topology,
+    TransposedLoader,
+)
+from tests.cli.support import write_jsonl
 from tests.parallel.expected import assert_is_share
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-TRAINERS = {"megatron.core": "Megatron", "torchtitan": "torchtitan", "olmo_core": "OLMo-core"}
 
 
-@pytest.fixture
-def no_trainer(monkeypatch):
-    for module in TRAINERS:
-        monkeypatch.delitem(sys.modules, module, raising=False)
-
-
-@pytest.mark.parametrize(("module", "name"), TRAINERS.items())
-def test_the_default_cut_beside_a_trainer_that_cuts_is_a_warning(
-    stream, no_trainer, monkeypatch, module, name
-):
-    def make(cp_size=2, **options):
-        return PipelineLoader(stream, Topology(cp_size=cp_size), micro_batch_size=2, **options)
-
-    make()
-    monkeypatch.setitem(sys.modules, module, types.ModuleType(module))
-    make(cp_size=1), make(context_layout="zigzag"), make(context_layout="whole")
-    with pytest.warns(UserWarning, match=f'{name} does so too.* context_layout="whole"') as caught:
-        make()
-    assert caught[0].filename == __file__
+def test_with_cp_the_layout_must_be_given(stream):
+    with pytest.raises(ValueError, match='context_layout must say .* Pass "whole" if'):
+        PipelineLoader(stream, Topology(cp_size=2), micro_batch_size=2)
 
 
 def test_whole_gives_every_cp_rank_whole_rows_even_if_it_could_not_cut_them(stream):
@@ -41,31 +31,62 @@ def test_whole_gives_every_cp_rank_whole_rows_even_if_it_could_not_cut_them(stre
         assert_is_share(next(iter(loader)), loader)
 
 
-def test_advancing_an_older_iterator_after_a_newer_one_is_a_warning(stream):
+def test_only_the_latest_iterator_takes_steps(stream):
     loader = PipelineLoader(stream, micro_batch_size=2)
-    older, newer = iter(loader), iter(loader)
-    assert [next(older).step, next(newer).step, next(newer).step] == [0, 1, 2]
-    with pytest.warns(UserWarning, match="Two iterators .* share its steps") as caught:
-        assert next(older).step == 3
-    assert caught[0].filename == __file__
+    with pytest.raises(StateError, match="Make one iterator and keep it"):
+        next(zip(loader, loader, strict=True))
+    older = iter(loader)
+    assert [next(older).step, next(iter(loader)).step] == [0, 1]
+    with pytest.raises(StateError, match="Make one iterator and keep it"):
+        next(older)
+    assert next(iter(loader)).step == 2
 
 
 class Wrapped(IterableDataset):
-    def __init__(self, loader):
-        self.loader = loader
+    def __init__(self, batches):
+        self.batches = batches
 
     def __iter__(self):
-        for batch in self.loader:
-            yield from batch.input_ids
+        return (0 for _ in self.batches)
+
+
+def prepared(loader, num_processes=2):
+    prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
+    return prepare(loader, num_processes=num_processes, process_index=0)
 
 
 @pytest.mark.slow
-def test_a_loader_under_accelerate_is_a_warning(stream):
-    prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
-    rows = DataLoader(Wrapped(PipelineLoader(stream, Topology(dp_size=2), micro_batch_size=2)))
-    next(iter(rows))
-    with pytest.warns(UserWarning, match="shards its rows a second time.* StreamDataset"):
-        next(iter(prepare(rows, num_processes=2, process_index=0)))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda stream: PipelineLoader(stream, Topology(dp_size=2), micro_batch_size=2),
+        lambda stream: PipelineLoader(stream, micro_batch_size=2).micro_batches(),
+        lambda _: TransposedLoader([{"a": 1}] * 9, None, micro_batch_num=1),
+    ],
+)
+def test_a_loader_under_accelerate_is_refused(stream, make):
+    next(iter(DataLoader(Wrapped(make(stream)))))
+    with pytest.raises(ValueError, match="shard the rows a second time.* StreamDataset"):
+        next(iter(prepared(DataLoader(Wrapped(make(stream))))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["resumable", "by node", "records"])
+def test_a_share_that_accelerate_would_shard_again_is_refused(kind, tmp_path):
+    def loader(size):
+        data = range(8)
+        if kind == "records":
+            write_jsonl(tmp_path / "a.jsonl", "abcdefgh")
+            adapter = JsonlSourceAdapter(tmp_path / "a.jsonl")
+            return DataLoader(Wrapped(SourceDataset(adapter, rank=0, world_size=size)))
+        sampler = StatelessResumableDistributedSampler(data, size, 0, 8)
+        if kind == "by node":
+            sampler = DistributedSamplerChunkByNode(data, [data], [True], process_num_per_node=size)
+        return DataLoader(data, sampler=sampler)
+
+    assert len([*prepared(loader(1))]) == len([*prepared(loader(2), num_processes=1)]) == 4
+    with pytest.raises(ValueError, match="share of 2, and accelerate shards that again"):
+        next(iter(prepared(loader(2))))
 
 
 def test_a_prefetch_that_would_fill_the_memory_is_refused(stream):

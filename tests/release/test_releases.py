@@ -14,6 +14,8 @@ RELEASES = {
     path.stem: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*.json")
 }
 every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+# Parameters that have changed on purpose. docs/changelog.md has the upgrade step of each.
+BROKEN = {"PipelineLoader": ["KEYWORD_ONLY context_layout='zigzag'"]}
 
 
 def each_of(section):
@@ -65,7 +67,7 @@ def test_names_and_signatures_stay(release):
     for name, parameters in release["signatures"].items():
         assert name in now
         assert (parameters is None) == (now[name] is None), name
-        assert not breaks(parameters or [], now[name] or []), name
+        assert set(breaks(parameters or [], now[name] or [])) <= set(BROKEN.get(name, ())), name
 
 
 @every_release

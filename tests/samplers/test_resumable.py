@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_data import Permutation
+from pipeline_data import Permutation, StateError
 from pipeline_data import StatelessResumableDistributedSampler as Sampler
 
 GOLDEN = json.loads(Path(__file__).with_name("resumable_sampler.json").read_text())["cases"]
@@ -28,7 +28,9 @@ def test_the_golden_indices_are_reproduced(case):
     arguments = dict(case)
     size, indices = arguments.pop("dataset_size"), arguments.pop("indices")
     sampler = Sampler(range(size), **arguments)
-    assert list(sampler) == list(sampler) == indices
+    assert list(sampler) == indices
+    sampler.set_epoch(0)
+    assert list(sampler) == indices
     assert len(sampler) == len(indices)
     assert {name: getattr(sampler, name) for name in arguments} == arguments
 
@@ -117,15 +119,18 @@ def test_a_bad_argument_is_refused_by_name(name, value):
         Sampler(**arguments | {name: value})
 
 
-def test_a_tail_that_comes_again_without_set_epoch_is_a_warning_once():
+def test_a_tail_that_would_come_again_without_set_epoch_is_refused():
     sampler = Sampler(range(40), 2, 1, 40, start_global_offset_samples=35)
-    with pytest.warns(UserWarning, match=r"last 5 of its epoch's 20 .* set_epoch\(2\)") as caught:
-        loops = [list(sampler) for _ in range(4)]
-    assert len(caught) == 1 and loops == [loops[0]] * 4
+    indices = iter(sampler)
+    for _ in range(len(sampler)):
+        next(indices)
+    with pytest.raises(StateError, match=r"last 5 of its epoch's 20 .* set_epoch\(2\)"):
+        next(iter(sampler))
+    sampler.set_epoch(2)
+    assert list(sampler) == list(Sampler(range(40), 2, 1, 40, start_global_offset_samples=40))
 
 
-@pytest.mark.filterwarnings("error")
-def test_looping_again_as_intended_is_no_warning():
+def test_looping_again_as_intended_is_accepted():
     sampler = Sampler(range(40), 2, 1, 40, start_global_offset_samples=35)
     start = sampler.state_dict()
     next(iter(sampler))
