@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 
 # One thread a process, here and in every rank and worker that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # torch looks up a name for each connection to its store. Wait 1 s for a lost answer, not 5.
 os.environ["RES_OPTIONS"] = "timeout:1"
 

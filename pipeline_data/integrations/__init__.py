@@ -1,1 +1,1 @@
-"""One thin module for each trainer. Each imports its trainer only when it is used."""
+"""What each trainer needs to train on a stream, with the segments of its rows kept apart."""

@@ -19,6 +19,7 @@ MAX_SEQ_LEN = 2**31 - 2
 _MAX_BATCH_SIZE = 2**24
 _MAX_RAMP_INCREMENTS = 10_000
 _RAMP_KEYS = ("start", "increment", "samples")
+_ALLOWANCES = ("leaky_model", "mean_of_means")
 
 
 @dataclass(frozen=True, init=False)
@@ -96,6 +97,7 @@ class Recipe:
             to `global_batch_size` within that many samples, as in Megatron's `--rampup-batch-size`.
         max_seq_len: A multiple of every `seq_len` that the run will have. Windows are then shuffled
             in units of this length, so that a longer `seq_len` repeats no token.
+        allow: Words that each switch off one refusal. The error that refuses names its word.
 
     Example:
         >>> sources = [Source("web", "web.npy", weight=3), Source("code", "code.npy", weight=1)]
@@ -115,6 +117,7 @@ class Recipe:
     phases: tuple[Phase, ...]
     batch_size_ramp: dict[str, int] | None = field(default=None, hash=False)
     max_seq_len: int | None = None
+    allow: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -130,6 +133,7 @@ class Recipe:
         phases: Iterable[Phase] = (),
         batch_size_ramp: Mapping[str, int] | None = None,
         max_seq_len: int | None = None,
+        allow: str | Iterable[str] = (),
     ) -> None:
         if max_seq_len is not None:
             max_seq_len = _integer("max_seq_len", max_seq_len, 1, MAX_SEQ_LEN)
@@ -149,6 +153,7 @@ class Recipe:
             ),
             phases=tuple(sorted(_all_of("phases", phases, Phase), key=lambda p: p.start_step)),
             batch_size_ramp=None if batch_size_ramp is None else _ramp(batch_size_ramp),
+            allow=_allowances(allow),
         )
         has_ends = self.delimiter is not None or any(source.needs_ends for source in self.sources)
         if self.ignore_boundary_targets and not has_ends:
@@ -272,6 +277,15 @@ def _ramp(ramp: Any) -> dict[str, int]:
             "Megatron's --rampup-batch-size gives them in that order."
         )
     return {key: _integer(f"{key} of batch_size_ramp", ramp[key], 1, 2**53) for key in _RAMP_KEYS}
+
+
+def _allowances(allow: Any) -> tuple[str, ...]:
+    is_list = isinstance(allow, Iterable) and not isinstance(allow, str | Mapping)
+    words = {
+        _checks.one_of("A word of allow", word, _ALLOWANCES, error=RecipeError)
+        for word in (allow if is_list else [allow])
+    }
+    return tuple(sorted(words))
 
 
 def _token_id(name: str, value: Any, vocab_size: int | None) -> int | None:

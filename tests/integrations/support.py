@@ -4,17 +4,21 @@ import os
 import subprocess
 import sys
 
-from pipeline_data import Recipe, Source, TokenStream
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from pipeline_data import Recipe, Source, TokenStream, TokenWriter
 from tests.corpora import documents, write_npy
 from tests.test_docs import BLOCK, ROOT
 
 VOCAB_SIZE, SEQ_LEN = 50, 16
 
 
-def example(page):
-    """The code of the page's train.py. Empty lines aside, it must have at most ten lines."""
+def example(page, name="train.py"):
+    """The code of that file on the page. Empty lines aside, it must have at most ten lines."""
     blocks = dict(BLOCK.findall((ROOT / "docs" / page).read_text()))
-    code = blocks["py file=train.py"]
+    code = blocks[f"py file={name}"]
     assert len([line for line in code.splitlines() if line]) <= 10
     return code
 
@@ -44,3 +48,38 @@ def torchrun(folder, module, *arguments, num_ranks=2):
         timeout=200,
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+
+
+def write_chats(folder, **options):
+    """Packed documents with loss masks. Some more are held out."""
+    random = np.random.default_rng(0)
+    for name, count in ("train", 90), ("held", 23):
+        with TokenWriter(folder / name, vocab_size=VOCAB_SIZE) as writer:
+            for length in random.integers(3, 11, count):
+                prompt = random.integers(1, length)
+                tokens = random.integers(1, VOCAB_SIZE, length)
+                writer.add(tokens, loss_mask=np.arange(length) >= prompt)
+    source = Source(
+        "a", folder / "train.bin", packing="whole", validation_paths=folder / "held.bin"
+    )
+    recipe = Recipe([source], **{"seq_len": SEQ_LEN, "global_batch_size": 8, **options})
+    (folder / "recipe.toml").write_text(recipe.to_toml())
+    return TokenStream(recipe)
+
+
+def documents_of(stream, steps):
+    """The inputs and the targets of each segment of those steps."""
+    for batch in map(stream.batch, steps):
+        firsts = np.flatnonzero(batch.position_ids == 0)[1:]
+        fields = (np.split(field.ravel(), firsts) for field in (batch.input_ids, batch.targets))
+        for inputs, targets in zip(*fields, strict=True):
+            yield torch.tensor(inputs), torch.tensor(targets)
+
+
+def loss_one_by_one(logits_of, stream, steps):
+    """The mean over all targets of those steps, with each document run alone."""
+    total, count = 0, 0
+    for inputs, targets in documents_of(stream, steps):
+        total += F.cross_entropy(logits_of(inputs), targets, reduction="sum")
+        count += (targets != -100).sum()
+    return total / count

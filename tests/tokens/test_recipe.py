@@ -187,3 +187,13 @@ def test_a_recipe_with_weights_in_a_phase_can_be_hashed():
         return Recipe([Source("a", "a.npy")], seq_len=4, global_batch_size=2, phases=phases)
 
     assert len({make(), make()}) == 1
+
+
+def test_allow_takes_known_words_and_survives_a_file(tmp_path):
+    def make(allow):
+        return Recipe([Source("a", "a.npy")], seq_len=4, global_batch_size=1, allow=allow)
+
+    (tmp_path / "recipe.toml").write_text(make("leaky_model").to_toml())
+    assert Recipe.from_toml(tmp_path / "recipe.toml").allow == ("leaky_model",)
+    with pytest.raises(RecipeError, match="Did you mean 'leaky_model'"):
+        make(["leaky_models"])

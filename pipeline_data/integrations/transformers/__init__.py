@@ -1,0 +1,5 @@
+"""A stream under transformers' `Trainer` and TRL's `SFTTrainer`. See docs/transformers.md."""
+
+from .dataset import StreamDataset
+
+__all__ = ["StreamDataset"]

@@ -1,0 +1,278 @@
+"""What is added to one `Trainer` that has a `StreamDataset`. Other datasets pass through it."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from ...errors import RecipeError
+from ...tokens.batch import IGNORED_TARGET
+from . import callers, inputs, proof, settings
+from .dataset import StreamDataset
+from .inputs import Collator, Inputs, Item
+
+Method = Callable[..., Any]
+
+_STATE_KEY = "pipeline_data"
+_OTHER_CURES = (
+    "If documents may see each other, pass cross_document_attention=True to the StreamDataset. If "
+    'you are sure that they do not, add allow=["leaky_model"] to the recipe.'
+)
+_CURES = (
+    "Recurrent and convolutional layers heed the bounds of documents only with their GPU kernels "
+    "installed, and a data_collator or compute_loss of your own must pass all inputs on. Or pass "
+    f"unpack=True to the StreamDataset, which is right for any model, but slower. {_OTHER_CURES}"
+)
+
+
+def attach(trainer: Any) -> "Attachment":
+    """It may be called any number of times, from the trainer's constructor on."""
+    attachment: Attachment = vars(trainer).get(_STATE_KEY) or Attachment(trainer)
+    setattr(trainer, _STATE_KEY, attachment)
+    if getattr(trainer, "is_in_train", False) and isinstance(trainer.train_dataset, StreamDataset):
+        callbacks = trainer.callback_handler.callbacks
+        if not any(isinstance(callback, StreamCallback) for callback in callbacks):
+            trainer.add_callback(StreamCallback(None))
+    return attachment
+
+
+class StreamCallback(TrainerCallback):
+    """Checks the run at its start, and puts the stream's state into each checkpoint."""
+
+    def __init__(self, wrapped: StreamDataset | None) -> None:
+        self._wrapped, self._rows = wrapped, wrapped
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        trainer = callers.trainer()
+        is_ours = isinstance(trainer.train_dataset, StreamDataset)
+        self._rows = trainer.train_dataset if is_ours else self._wrapped
+        if self._rows is not None and (saved := state.stateful_callbacks.get(_STATE_KEY)):
+            self._rows.stream.resume_step(saved["attributes"])
+        attach(trainer).begin_training(self._rows, given["train_dataloader"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._rows is not None:
+            saved = {"args": {}, "attributes": self._rows.stream.state_at(state.global_step)}
+            state.stateful_callbacks[_STATE_KEY] = saved
+
+
+class Attachment:
+    """Wraps a few methods of one trainer, as a subclass would override them."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._rows: StreamDataset | None = None  # whose batches the trainer is running
+        self._mean_targets: torch.Tensor | None = None  # of a micro-batch in this step
+        self._evaluation: _Evaluation | None = None
+        self._checked: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
+        self._original_compute_loss = trainer.compute_loss
+        trainer.compute_loss = self._compute_loss
+        for name, wrapper in {
+            "get_batch_samples": self._get_batch_samples,
+            "evaluation_loop": self._evaluation_loop,
+            "_prepare_dataset": _leave_unprepared,  # TRL's
+        }.items():
+            if hasattr(trainer, name):
+                setattr(trainer, name, partial(wrapper, getattr(trainer, name)))
+
+    def begin_training(self, rows: StreamDataset | None, loader: Any) -> None:
+        self._rows, trainer = rows, self._trainer
+        if rows is None:
+            return
+        args, loader = trainer.args, getattr(loader, "dl", loader)  # DeepSpeed's SP wraps it
+        per_rank = args.train_batch_size * args.gradient_accumulation_steps
+        settings.check(rows.stream, args, trainer.get_total_train_batch_size(args) // per_rank)
+        per_step = args.gradient_accumulation_steps // trainer.get_sp_size()
+        _check_order(loader, per_step, rows.stream.batch_size(0))
+        self._take_over(rows, loader)
+        self._check_model(rows, loader.collate_fn, training=True)
+        held_out = trainer.eval_dataset
+        for dataset in held_out.values() if isinstance(held_out, dict) else [held_out]:
+            if (found := _rows_in(dataset)) is not None:  # now, and not hours into the run
+                self._check_model(found, loader.collate_fn, training=False)
+
+    def _take_over(self, rows: StreamDataset, loader: Any) -> None:
+        vocab_size, needed = _vocab_size(self._trainer.model), rows.stream.recipe.vocab_size
+        inputs.check_vocabulary(needed, vocab_size, f"the recipe's vocab_size is {needed or 0:,}")
+        loader = getattr(loader, "base_dataloader", loader)
+        if not isinstance(loader.collate_fn, Collator):
+            loader.collate_fn = Collator(loader.collate_fn, vocab_size)
+        rows.is_attached = True
+
+    def _get_batch_samples(self, original: Method, *arguments: Any, **keywords: Any) -> Any:
+        batches, num_targets = original(*arguments, **keywords)
+        self._mean_targets, trainer = None, self._trainer
+        if self._rows is not None and batches and num_targets is None:
+            # This model returns a micro-batch's mean, and the trainer takes the mean of those.
+            own = torch.stack([_count_targets(batch) for batch in batches]).float().mean()
+            mean = trainer.accelerator.reduce(own.to(trainer.args.device), "mean")
+            self._mean_targets = mean / trainer.get_cp_size()
+        return batches, num_targets
+
+    def _evaluation_loop(self, original: Method, loader: Any, *more: Any, **keywords: Any) -> Any:
+        trainer, rows = self._trainer, _rows_in(getattr(loader, "dataset", None))
+        before = self._rows, self._evaluation, trainer.args.average_tokens_across_devices
+        try:
+            self._rows, self._evaluation = rows, None
+            if rows is None:
+                return original(loader, *more, **keywords)
+            settings.check(rows.stream, trainer.args)
+            self._take_over(rows, loader)
+            self._evaluation = _Evaluation(trainer.accelerator, loader)
+            trainer.args.average_tokens_across_devices = False  # each rank gives its own mean
+            output = original(loader, *more, **keywords)
+            if (name := f"{keywords.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
+                output.metrics[name] = self._evaluation.mean()
+            return output
+        finally:
+            self._rows, self._evaluation, trainer.args.average_tokens_across_devices = before
+
+    def _compute_loss(self, model: Any, batch: Inputs, *more: Any, **keywords: Any) -> Any:
+        rows, evaluation = self._rows, self._evaluation
+        if rows is None or "shift_labels" not in batch:
+            return self._original_compute_loss(model, batch, *more, **keywords)
+        if evaluation:
+            # Only now has a trainer that does not train made its model ready.
+            self._check_model(rows, evaluation.loader.collate_fn, training=False)
+            batch = evaluation.without_repeats(batch)
+        num_targets = _count_targets(batch)
+        if evaluation and keywords.get("num_items_in_batch") is not None:
+            keywords["num_items_in_batch"] = num_targets.clamp(min=1)
+        batch, restore = self._for_model(rows, batch)
+        result = self._original_compute_loss(model, batch, *more, **keywords)
+        loss, *outputs = result if isinstance(result, tuple) else (result,)
+        if outputs and isinstance(outputs[0], dict) and "logits" in outputs[0]:
+            outputs[0]["logits"] = restore(outputs[0]["logits"])
+        if evaluation:
+            evaluation.add(loss, num_targets)
+        elif self._mean_targets is not None:
+            loss = torch.where(num_targets > 0, loss * num_targets / self._mean_targets, 0)
+        return (loss, *outputs) if outputs else loss
+
+    def _for_model(self, rows: StreamDataset, batch: Inputs) -> tuple[Inputs, inputs.Restore]:
+        trainer = self._trainer
+        # What divides a micro-batch further, as `nn.DataParallel` does, would divide bounds too.
+        is_whole = max(trainer.args.n_gpu, trainer.get_cp_size(), trainer.get_sp_size()) == 1
+        bounds = rows.keeps_documents_apart and is_whole
+        return inputs.for_model(_inner(trainer.model), batch, bounds=bounds, unpack=rows.unpack)
+
+    def _check_model(self, rows: StreamDataset, collator: Collator, *, training: bool) -> None:
+        trainer = self._trainer
+        checked = self._checked.setdefault(trainer.model, set())
+        is_allowed = "leaky_model" in rows.stream.recipe.allow
+        if not rows.keeps_documents_apart or is_allowed or (rows.unpack, training) in checked:
+            return
+        if trainer.get_cp_size() * trainer.get_sp_size() > 1:
+            raise RecipeError(
+                "With context or sequence parallelism, accelerate drops the mask that keeps the "
+                f"documents of a row apart. Train without it. {_OTHER_CURES}"
+            )
+        name = type(_inner(trainer.model)).__name__
+        try:
+            leak = torch.tensor([self._measure_leak(rows, collator, training)])
+        except RecipeError:
+            raise
+        except (ValueError, TypeError) as error:  # some layers refuse bounds that they cannot heed
+            raise RecipeError(f"{name} fails on packed rows: {error} {_CURES}") from error
+        if leak := trainer.accelerator.gather(leak.to(trainer.args.device)).max().item():
+            raise RecipeError(
+                f"The documents of a row see each other in {name}: a change to one moves the "
+                f"logits of the next, {leak:.2g} times as much as a change to its own first tokens "
+                f"does. {_CURES}"
+            )
+        checked.add((rows.unpack, training))
+
+    def _measure_leak(self, rows: StreamDataset, collator: Collator, training: bool) -> float:
+        trainer = self._trainer
+        args, model, inner = trainer.args, trainer.model, _inner(trainer.model)
+
+        def run(items: list[Item]) -> torch.Tensor:
+            with proof.undisturbed(model, args.device, training=training):
+                batch = trainer._prepare_inputs(collator(items))  # noqa: SLF001
+                batch, restore = self._for_model(rows, batch)
+                with trainer.compute_loss_context_manager():
+                    call = partial(self._original_compute_loss, model, batch)
+                    outputs = proof.outputs_within(call, model, getattr(inner, "base_model", inner))
+            if outputs is None:
+                raise RecipeError(
+                    f"{type(inner).__name__} returns no logits, so nothing shows that it keeps the "
+                    f"documents of a row apart. {_OTHER_CURES}"
+                )
+            return restore(outputs)
+
+        size = args.per_device_train_batch_size if training else args.per_device_eval_batch_size
+        vocab_size = collator.vocab_size or int(rows[0]["input_ids"].max()) + 1
+        is_coarse = (
+            args.device.type != "cpu"
+            or trainer.accelerator.mixed_precision != "no"
+            or any(parameter.element_size() < 4 for parameter in model.parameters())
+        )
+        return proof.measure_leak(run, min(size, 2), max(vocab_size, 2), is_coarse=is_coarse)
+
+
+class _Evaluation:
+    """Sums the loss and the targets. The trainer itself takes the mean of its batches' means."""
+
+    def __init__(self, accelerator: Any, loader: Any) -> None:
+        self._accelerator, self.loader = accelerator, loader
+        self._terms: list[torch.Tensor] = []
+
+    def without_repeats(self, batch: Inputs) -> Inputs:
+        """accelerate fills the last batches with the first rows. Those lose their targets."""
+        state, targets = self._accelerator.gradient_state, batch["shift_labels"].clone()
+        if not (state.end_of_dataloader and state.remainder > 0):
+            return batch
+        sampler = self.loader.batch_sampler
+        first_row = getattr(sampler, "process_index", 0) * sampler.batch_size
+        targets[max(0, state.remainder - first_row) :] = IGNORED_TARGET
+        return batch | inputs.labels_of(targets)
+
+    def add(self, mean_loss: torch.Tensor, num_targets: torch.Tensor) -> None:
+        total = torch.where(num_targets > 0, mean_loss.detach().mean() * num_targets, 0)
+        self._terms.append(torch.stack([total.float(), num_targets.float()]))
+
+    def mean(self) -> float:
+        total, num_targets = self._accelerator.reduce(torch.stack(self._terms).sum(0), "sum")
+        return float(total / num_targets)
+
+
+def _check_order(loader: Any, per_step: int, step_rows: int) -> None:
+    """A subclass of the trainer may have a sampler of its own."""
+    batches = list(itertools.islice(loader.batch_sampler, 2 * per_step))
+    steps = [{index // step_rows for index in batch} for batch in batches]
+    if not steps or steps != [{number // per_step} for number in range(len(steps))]:
+        raise RecipeError(
+            "The trainer's sampler does not take the rows in order, so its steps would not be the "
+            "recipe's. Let it use torch's SequentialSampler, as the Trainer does."
+        )
+
+
+def _leave_unprepared(original: Method, dataset: Any, *more: Any, **keywords: Any) -> Any:
+    """TRL would tokenize, truncate, pack and shuffle it."""
+    return dataset if isinstance(dataset, StreamDataset) else original(dataset, *more, **keywords)
+
+
+def _rows_in(dataset: Any) -> StreamDataset | None:
+    """It looks through wrappers such as torch's `Subset`."""
+    while dataset is not None and not isinstance(dataset, StreamDataset):
+        dataset = getattr(dataset, "dataset", None)
+    return dataset
+
+
+def _count_targets(batch: Inputs) -> torch.Tensor:
+    return torch.count_nonzero(batch["shift_labels"] != IGNORED_TARGET)
+
+
+def _inner(model: Any) -> Any:
+    """Without PEFT's wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _vocab_size(model: Any) -> int | None:
+    if not hasattr(model, "get_input_embeddings"):
+        return None
+    return getattr(model.get_input_embeddings(), "num_embeddings", None)
