@@ -24,6 +24,8 @@ def private_names(kind):
 def test_a_subclass_shares_no_private_name_with_a_base_in_another_module():
     """ruff's SLF001 forbids `other._name`, but allows `self._name` whoever has defined it."""
     modules = pkgutil.walk_packages(pipeline_data.__path__, "pipeline_data.")
+    # A module that subclasses a trainer's class cannot be imported without that trainer.
+    modules = [found for found in modules if ".integrations." not in found.name]
     pairs = [
         (kind, base)
         for module in (importlib.import_module(found.name) for found in modules)

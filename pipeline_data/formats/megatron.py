@@ -109,9 +109,9 @@ def bytes_by_last_offset(file: Candidate, index: Index) -> int:
     return (last_offset // index.dtype.itemsize + last_length) * index.dtype.itemsize
 
 
-def lengths(file: Candidate, index: Index) -> Iterator[NDArray[np.int64]]:
-    """Of all sequences, a block at a time."""
-    for first in range(0, index.num_sequences, _BLOCK):
+def lengths(file: Candidate, index: Index, start: int = 0) -> Iterator[NDArray[np.int64]]:
+    """Of the sequences from `start` on, a block at a time."""
+    for first in range(start, index.num_sequences, _BLOCK):
         count = min(_BLOCK, index.num_sequences - first)
         data = file.read(index.lengths_byte + 4 * first, 4 * count)
         yield np.frombuffer(data, "<u4").astype(np.int64)

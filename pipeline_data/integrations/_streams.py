@@ -1,5 +1,9 @@
 """What every integration needs to know about a stream."""
 
+from dataclasses import replace
+
+from ..errors import RecipeError
+from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
 
 
@@ -11,3 +15,37 @@ def has_segments(stream: TokenStream) -> bool:
 
 def has_loss_masks(stream: TokenStream) -> bool:
     return any(span.mask for span in stream.parts.corpus.all_spans)
+
+
+def sizes(stream: TokenStream, start_step: int, end_step: int) -> list[tuple[int, int, int]]:
+    """The step, batch size and `seq_len` at the first of those steps, and at each change."""
+    changes = [stretch.start_step for stretch in stream.parts.schedule.timeline.stretches]
+    steps = [step for step in (start_step, *changes) if start_step <= step < end_step]
+    return [(step, stream.batch_size(step), stream.seq_len_at(step)) for step in steps]
+
+
+def validation_stream(recipe: Recipe, batch_size: int, seq_len: int) -> TokenStream:
+    """The validation split, in steps of the sizes that a trainer evaluates with."""
+    phases = tuple(replace(phase, seq_len=None) for phase in recipe.phases)
+    recipe = replace(recipe, batch_size_ramp=None, max_seq_len=None, phases=phases)
+    recipe = replace(recipe, global_batch_size=batch_size, seq_len=seq_len)
+    return TokenStream(recipe, split="validation")
+
+
+def check_lasts(stream: TokenStream, end_step: int, setting: str) -> None:
+    if end_step > (schedule := stream.parts.schedule).end_step:
+        raise RecipeError(
+            f"{setting} asks for {end_step:,} steps of the recipe, but {schedule.end_in_words()} "
+            f"Or end the run {end_step - schedule.end_step:,} steps earlier."
+        )
+
+
+def check_vocabulary(needed: int | None, vocab_size: int | None, evidence: str = "") -> None:
+    """`needed` is the recipe's `vocab_size`, unless there is other `evidence` for it."""
+    if needed and vocab_size and needed > vocab_size:
+        evidence = evidence or f"the recipe's vocab_size is {needed:,}"
+        raise RecipeError(
+            f"The model's vocabulary is too small: it has {vocab_size:,} tokens, but {evidence}. "
+            "Use the model whose tokenizer made the token files. If you have added tokens to that "
+            "tokenizer, enlarge the embeddings, as transformers' resize_token_embeddings does."
+        )

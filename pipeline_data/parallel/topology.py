@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -77,7 +76,7 @@ class Topology:
     ) -> Self:
         """The layout of a mesh whose every dimension is named in one of the four arguments.
 
-        torchtitan's `batch` counts as a DP dimension too. Several DP dimensions are joined into one
+        `batch` counts as a DP dimension too. Several DP dimensions are joined into one
         group, so every rank must make this call.
         """
         if not getattr(mesh, "mesh_dim_names", None):
@@ -88,10 +87,6 @@ class Topology:
             claims = [role for role, names in roles.items() if name in _as_tuple(names)]
             if name == "batch" and not claims:
                 claims = ["dp"]
-            if name == "fsdp" and (
-                not claims or (claims == ["dp"] and "torchtitan" in sys.modules)
-            ):
-                _explain_fsdp(is_named=bool(claims))
             if len(claims) != 1:
                 raise ValueError(
                     f"The mesh dimension {name!r} is named in {' and '.join(claims) or 'no role'}. "
@@ -177,16 +172,6 @@ def _refuse_part_of_a_mesh(mesh: "DeviceMesh", same_data: tuple[str, ...]) -> No
             "of its other slices would get the same rows. Pass the whole mesh, or if that is "
             "meant, pass its groups to Topology.from_groups."
         )
-
-
-def _explain_fsdp(*, is_named: bool) -> None:
-    message = (
-        "In torchtitan the mesh dimension 'fsdp' is dp_shard x cp, and CP ranks must get the same "
-        "rows. Use its mesh with the dimensions pp, batch, cp and tp, or integrations.torchtitan."
-    )
-    if not is_named:
-        raise ValueError(f"{message} Only if your 'fsdp' has no CP in it, name it in dp=(...).")
-    warnings.warn(message, stacklevel=3)
 
 
 def _check_axes(groups: list[tuple[str, dist.ProcessGroup]]) -> None:

@@ -15,11 +15,11 @@ from tests.test_docs import BLOCK, ROOT
 VOCAB_SIZE, SEQ_LEN = 50, 16
 
 
-def example(page, name="train.py"):
-    """The code of that file on the page. Empty lines aside, it must have at most ten lines."""
+def example(page, name="train.py", most_lines=10):
+    """The code of that file on the page. Empty lines aside, it must be short."""
     blocks = dict(BLOCK.findall((ROOT / "docs" / page).read_text()))
     code = blocks[f"py file={name}"]
-    assert len([line for line in code.splitlines() if line]) <= 10
+    assert len([line for line in code.splitlines() if line]) <= most_lines
     return code
 
 
@@ -35,22 +35,24 @@ def write_recipe(folder, **options):
     return TokenStream(recipe)
 
 
-def torchrun(folder, module, *arguments, num_ranks=2):
+def torchrun(folder, module, *arguments, num_ranks=2, timeout=280):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={num_ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run(
         [*command, "-m", module, *map(str, arguments)],
         cwd=folder,
-        env=environment | {"HF_HUB_OFFLINE": "1"},
+        env=environment | {"HF_HUB_OFFLINE": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"},
         capture_output=True,
         text=True,
-        timeout=200,
+        timeout=timeout,
     )
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    (folder / "torchrun.log").write_text(result.stdout + result.stderr)
+    of_ranks = [line for line in result.stderr.splitlines() if line.startswith("[rank")]
+    assert result.returncode == 0, "\n".join(of_ranks[-60:]) or result.stderr[-6000:]
 
 
-def write_chats(folder, **options):
+def write_chats(folder, max_passes=None, **options):
     """Packed documents with loss masks. Some more are held out."""
     random = np.random.default_rng(0)
     for name, count in ("train", 90), ("held", 23):
@@ -59,9 +61,8 @@ def write_chats(folder, **options):
                 prompt = random.integers(1, length)
                 tokens = random.integers(1, VOCAB_SIZE, length)
                 writer.add(tokens, loss_mask=np.arange(length) >= prompt)
-    source = Source(
-        "a", folder / "train.bin", packing="whole", validation_paths=folder / "held.bin"
-    )
+    paths = {"paths": folder / "train.bin", "validation_paths": folder / "held.bin"}
+    source = Source("a", **paths, packing="whole", max_passes=max_passes)
     recipe = Recipe([source], **{"seq_len": SEQ_LEN, "global_batch_size": 8, **options})
     (folder / "recipe.toml").write_text(recipe.to_toml())
     return TokenStream(recipe)

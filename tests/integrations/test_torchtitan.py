@@ -1,115 +1,86 @@
-"""torchtitan's own Trainer, validator and checkpointer, started by torchrun."""
+"""torchtitan's own Trainer, validator and checkpointer, on chats, started by torchrun."""
 
 import json
-import shutil
-from argparse import Namespace
-from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
 
-from pipeline_data import Phase, PipelineLoader, RecipeError
-from pipeline_data.integrations.torchtitan import DataLoader, with_recipe
+from pipeline_data import Phase
 from tests.cli.support import write_bpe
-from tests.integrations.support import SEQ_LEN, torchrun, write_recipe
+from tests.integrations.support import SEQ_LEN, torchrun, write_chats
 
 pytestmark = [pytest.mark.slow, pytest.mark.trainer]
 
-CONFIGURATION = f"""
-[job]
-dump_folder = "out"
-[model]
-name = "llama3_recipe"
-flavor = "debugmodel"
-hf_assets_path = "tokenizer"
-[training]
-seq_len = {SEQ_LEN}
-local_batch_size = 2
-global_batch_size = 8
-steps = 5
-mixed_precision_param = "float32"
-[optimizer]
-implementation = "for-loop"
-[lr_scheduler]
-warmup_steps = 1
-[metrics]
-log_freq = 1
-[activation_checkpoint]
-mode = "none"
-[checkpoint]
-interval = 3
-keep_latest_k = 0
-[validation]
-seq_len = {SEQ_LEN}
-local_batch_size = 2
-freq = 5
-"""
+PP = {"pipeline_parallel_degree": 2, "num_pp_microbatches": 2}
+CASES = {
+    "dp": {"folder": "saved"},
+    "resumed on pp": {"folder": "saved", "load_step": 3, "layout": PP},
+    "tp": {"layout": {"tensor_parallel_degree": 2}, "attention": "flex"},
+    "cp": {"cp": 2, "attention": "flex"},
+    "across documents": {"cross_document_attention": True},
+    "fewer rows": {"training": {"num_tokens_per_train_step": 4 * SEQ_LEN}},
+    "half rows": {"training": {"num_tokens_per_microbatch_per_dp_rank": SEQ_LEN // 2}},
+    "into a longer phase": {"training": {"steps": 7}},
+    "beyond the end": {"training": {"steps": 999}},
+    "too many documents": {"max_num_documents": 2},
+}
 
 
-@pytest.fixture
-def stream(tmp_path):
-    (tmp_path / "tokenizer").mkdir()
-    write_bpe(tmp_path / "tokenizer" / "tokenizer.json")
-    (tmp_path / "job.toml").write_text(CONFIGURATION)
-    return write_recipe(tmp_path)
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """The stream, and for each case what the two ranks have found."""
+    folder = tmp_path_factory.mktemp("torchtitan")
+    (folder / "tokenizer").mkdir()
+    write_bpe(folder / "tokenizer" / "tokenizer.json")
+    (folder / "cases.json").write_text(json.dumps(CASES))
+    stream = write_chats(folder, max_passes=3, phases=[Phase(6, seq_len=2 * SEQ_LEN)])
+    torchrun(folder, "tests.integrations.torchtitan_job")
+    ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+    return stream, {name: [found[name] for found in ranks] for name in CASES}
 
 
-def run(folder, name, *options):
-    torchrun(
-        folder, "tests.integrations.torchtitan_job", name, "--job.config-file=job.toml", *options
-    )
-    return [json.loads((folder / f"{name}{rank}.json").read_text()) for rank in range(2)]
+def rows_of(stream, steps):
+    return np.concatenate([stream.batch(step).input_ids for step in steps])
 
 
-def rows_of(stream, steps, field="input_ids"):
-    return np.concatenate([getattr(stream.batch(step), field) for step in steps])
+@pytest.mark.parametrize("case", ["dp", "resumed on pp", "tp", "cp"])
+def test_losses_and_gradients_are_those_of_the_documents_run_one_by_one(job, case):
+    last_stage = job[1][case][1]
+    assert last_stage["losses"] == pytest.approx(last_stage["expected"], rel=1e-5)
+    assert max(last_stage["errors"].values()) < 1e-4
+    assert last_stage["validation"] == pytest.approx(last_stage["expected validation"], rel=1e-5)
 
 
-def test_a_run_on_dp_2_resumes_on_pp_2_with_the_same_losses(stream, tmp_path):
-    options = ["--checkpoint.enable", "--validation.enable"]
-    dp = run(tmp_path, "dp", *options)
+def test_a_run_on_dp_2_resumes_on_pp_2_with_the_same_steps(job):
+    stream, found = job
+    dp, pp = found["dp"], found["resumed on pp"]
     for rank in range(2):
         share = rows_of(stream, range(5)).reshape(-1, 2, 2, SEQ_LEN)[:, rank]
         assert dp[rank]["inputs"] == share.reshape(-1, SEQ_LEN).tolist()
-    assert list(dp[0]["validation"]) == ["1", "5"]
-
-    shutil.rmtree(tmp_path / "out" / "checkpoint" / "step-5")
-    pp = run(tmp_path, "pp", *options, "--parallelism.pipeline-parallel-degree=2")
-    assert pp[0]["inputs"] == pp[1]["inputs"] == rows_of(stream, [3, 4]).tolist()
+        assert pp[rank]["inputs"] == rows_of(stream, [3, 4]).tolist()
     assert pp[1]["losses"] == pytest.approx({s: dp[0]["losses"][s] for s in "45"}, rel=1e-4)
-    assert 0 < pp[1]["validation"]["5"] < dp[0]["validation"]["1"]
 
 
-def test_under_cp_2_every_token_reaches_exactly_one_rank(stream, tmp_path):
-    first, second = run(tmp_path, "cp", "--parallelism.context-parallel-degree=2")
-    for name, field in (("inputs", "input_ids"), ("labels", "targets")):
-        head, tail = np.split(np.array(first[name]), 2, axis=1)
-        joined = np.hstack([head, second[name], tail])
-        np.testing.assert_array_equal(joined, rows_of(stream, range(5), field))
+def test_padding_does_not_count_as_tokens(job):
+    stream, found = job
+    assert found["dp"][0]["tokens"] == [stream.pieces(4).length.sum()] != [8 * SEQ_LEN]
+
+
+def test_with_cross_document_attention_positions_count_through_the_row(job):
+    found = job[1]["across documents"][0]
+    assert found["positions"] == 2 * list(range(SEQ_LEN))
+    assert min(found["errors"].values()) > 0.01
 
 
 @pytest.mark.parametrize(
-    ("changes", "eos_id", "message"),
+    ("case", "message"),
     [
-        ({"seq_len": 32}, 0, "seq_len is 16, but torchtitan's is 32"),
-        ({"global_batch_size": 4}, 0, "Set training.global_batch_size to 8"),
-        ({}, 7, "eos_id, 7, but the recipe's eot_token_id is 0"),
+        ("fewer rows", "num_tokens_per_train_step to 128"),
+        ("half rows", "must be a multiple of that, not 8"),
+        ("into a longer phase", "At step 6 the recipe has 8 rows of 32 tokens"),
+        ("beyond the end", "training.steps asks for 999 steps"),
+        ("too many documents", "max_num_documents is 2"),
     ],
 )
-def test_settings_that_differ_from_the_recipes_are_refused(stream, changes, eos_id, message):
-    spec = make_dataclass("Spec", ["model_args", "build_dataloader_fn", "build_validator_fn"])
-    spec = spec({"flex": Namespace(attn_mask_type="block_causal")}, None, None)
-    sizes = {"seq_len": SEQ_LEN, "local_batch_size": 2, "global_batch_size": 8, "steps": 5}
-    config = Namespace(training=Namespace(**sizes | changes), model=Namespace(flavor="flex"))
-    build = with_recipe(spec, stream.recipe).build_dataloader_fn
-    with pytest.raises(RecipeError, match=message):
-        build(dp_world_size=1, tokenizer=Namespace(eos_id=eos_id), job_config=config)
-
-
-def test_a_step_of_another_length_than_torchtitans_is_an_error(tmp_path):
-    stream = write_recipe(tmp_path, phases=[Phase(1, seq_len=2 * SEQ_LEN)])
-    with PipelineLoader(stream, micro_batch_size=8) as loader:
-        batches = iter(DataLoader(loader, per_step=1, seq_len=SEQ_LEN))
-        assert next(batches)[1].tolist() == stream.batch(0).targets.tolist()
-        with pytest.raises(RecipeError, match="At step 1 .* resume with the new training.seq_len"):
-            next(batches)
+def test_settings_that_differ_from_the_recipes_are_refused(job, case, message):
+    assert all(message in error for error in job[1][case])

@@ -1,9 +1,6 @@
 """Meshes and groups as trainers build them."""
 
-import sys
-import types
 import warnings
-from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -100,15 +97,9 @@ def test_a_slice_without_the_dp_ranks_is_refused(ranks):
 
 def give_fsdp():
     mesh = mesh_of(pp=2, fsdp=2)
-    with pytest.raises(ValueError, match="'fsdp' is dp_shard x cp.* Only if"):
+    with pytest.raises(ValueError, match="'fsdp' is named in no role"):
         Topology.from_mesh(mesh)
-    with warnings.catch_warnings(action="error"):
-        assert Topology.from_mesh(mesh, dp="fsdp").dp_size == 2
-    with (
-        mock.patch.dict(sys.modules, torchtitan=types.ModuleType("torchtitan")),
-        pytest.warns(UserWarning, match="CP ranks must get the same rows"),
-    ):
-        Topology.from_mesh(mesh, dp="fsdp")
+    assert Topology.from_mesh(mesh, dp="fsdp").dp_size == 2
 
 
 def test_fsdp_is_not_taken_for_dp_without_a_word(ranks):

@@ -91,3 +91,20 @@ def test_a_recipe_comes_back_from_its_text(tmp_path):
     )
     (tmp_path / "r.toml").write_text(recipe.to_toml())
     assert Recipe.from_toml(tmp_path / "r.toml") == recipe
+
+
+@pytest.mark.parametrize(
+    ("ramp", "final", "steps", "samples"),
+    [
+        ((16, 16, 5_859_375), 1536, 19_802, 5_859_424),
+        ((32, 32, 1000), 1024, 6, 1024),
+        ((3, 7, 10_001), 52, 880, 10_039),
+        ((1, 1, 3), 2, 3, 3),
+    ],
+)
+def test_a_ramp_ends_where_that_of_megatron_core_0_16_does(tmp_path, ramp, final, steps, samples):
+    settings = dict(zip(RAMP, ramp, strict=True))
+    source = counting_source(tmp_path, "a", [9])
+    stream = stream_of(source, global_batch_size=final, batch_size_ramp=settings)
+    assert stream.batch_size(steps - 1) < stream.batch_size(steps) == final
+    assert stream.samples_before(steps) == {"a": samples}

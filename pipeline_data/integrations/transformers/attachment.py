@@ -11,8 +11,9 @@ from transformers import TrainerCallback
 
 from ...errors import RecipeError
 from ...tokens.batch import IGNORED_TARGET
-from . import callers, inputs, proof, settings
-from .dataset import StreamDataset
+from .._streams import check_vocabulary
+from . import inputs, proof, settings
+from .dataset import StreamDataset, calling_trainer
 from .inputs import Collator, Inputs, Item
 
 Method = Callable[..., Any]
@@ -47,7 +48,7 @@ class StreamCallback(TrainerCallback):
         self._wrapped, self._rows = wrapped, wrapped
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        trainer = callers.trainer()
+        trainer = calling_trainer()
         is_ours = isinstance(trainer.train_dataset, StreamDataset)
         self._rows = trainer.train_dataset if is_ours else self._wrapped
         if self._rows is not None and (saved := state.stateful_callbacks.get(_STATE_KEY)):
@@ -96,8 +97,8 @@ class Attachment:
                 self._check_model(found, loader.collate_fn, training=False)
 
     def _take_over(self, rows: StreamDataset, loader: Any) -> None:
-        vocab_size, needed = _vocab_size(self._trainer.model), rows.stream.recipe.vocab_size
-        inputs.check_vocabulary(needed, vocab_size, f"the recipe's vocab_size is {needed or 0:,}")
+        vocab_size = _vocab_size(self._trainer.model)
+        check_vocabulary(rows.stream.recipe.vocab_size, vocab_size)
         loader = getattr(loader, "base_dataloader", loader)
         if not isinstance(loader.collate_fn, Collator):
             loader.collate_fn = Collator(loader.collate_fn, vocab_size)

@@ -11,9 +11,14 @@ from torch.utils.data import Dataset
 from ... import _checks
 from ...errors import RecipeError
 from ...tokens.stream import TokenStream
+from .. import _callers
 from .._streams import has_segments
-from . import callers, settings
+from . import settings
 from .inputs import Item, item
+
+
+def calling_trainer() -> Any:
+    return _callers.innermost("transformers.trainer", "Trainer")
 
 
 class StreamDataset(Dataset[Item]):
@@ -67,7 +72,7 @@ class StreamDataset(Dataset[Item]):
 
     def __len__(self) -> int:
         # A trainer has no hook for its dataset, but asks for its length before it makes a loader.
-        if (trainer := callers.trainer()) is not None:
+        if (trainer := calling_trainer()) is not None:
             from .attachment import attach
 
             attach(trainer)
@@ -78,7 +83,10 @@ class StreamDataset(Dataset[Item]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         """torch's `DataLoader` calls this, to read a whole micro-batch at once."""
-        if not self.is_attached and callers.is_loading() and callers.trainer() is not None:
+        is_stray = not self.is_attached and _callers.includes(
+            "torch.utils.data._utils.fetch", "fetch"
+        )
+        if is_stray and calling_trainer() is not None:
             raise RecipeError(
                 "The Trainer reads this StreamDataset through another dataset, so nothing would "
                 "keep its documents apart. Give it the StreamDataset itself or, for training, add "

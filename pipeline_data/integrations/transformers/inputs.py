@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from ...errors import RecipeError
 from ...tokens.batch import IGNORED_TARGET
+from .._streams import check_vocabulary
 
 Item = dict[str, torch.Tensor]
 Inputs = dict[str, Any]
@@ -64,15 +65,6 @@ def _merged(ours: Inputs, theirs: Mapping[str, Any]) -> Inputs:
     is_dropped = (batch["labels"] == IGNORED_TARGET)[:, 1:] & (ours["labels"] >= 0)[:, 1:]
     targets = batch["shift_labels"].masked_fill(F.pad(is_dropped, (0, 1)), IGNORED_TARGET)
     return batch | labels_of(targets)
-
-
-def check_vocabulary(needed: int | None, vocab_size: int | None, evidence: str) -> None:
-    if needed and vocab_size and needed > vocab_size:
-        raise RecipeError(
-            f"The model's vocabulary is too small: it has {vocab_size:,} tokens, but {evidence}. "
-            "Use the model whose tokenizer made the token files. If you have added tokens to that "
-            "tokenizer, call model.resize_token_embeddings(len(tokenizer))."
-        )
 
 
 def for_model(model: Any, inputs: Inputs, *, bounds: bool, unpack: bool) -> tuple[Inputs, Restore]:

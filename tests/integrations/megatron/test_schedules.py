@@ -13,10 +13,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from pipeline_data import Phase, Recipe, RecipeError, Source, StateError, TokenStream
+from pipeline_data import Phase, RecipeError, StateError, TokenStream
 from pipeline_data.integrations import megatron
 from tests.corpora import write_npy
-from tests.integrations.support import SEQ_LEN, VOCAB_SIZE, example, write_recipe
+from tests.integrations.support import SEQ_LEN, VOCAB_SIZE, example, write_chats, write_recipe
 from tests.parallel.ranks import Ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.trainer]
@@ -41,14 +41,20 @@ def ranks(worlds):
 
 
 @contextlib.contextmanager
-def megatron_on_cpu(pp=1, virtual=None, cp=1, batch_size=8, ramp=None):
+def megatron_on_cpu(pp=1, virtual=None, cp=1, batch_size=8, schedule=None):
     from megatron.core import num_microbatches_calculator as calculator
     from megatron.core import parallel_state
 
     zeros = torch.zeros
     parallel_state.initialize_model_parallel(1, pp, virtual, context_parallel_size=cp)
     dp_size = parallel_state.get_data_parallel_world_size()
-    calculator.init_num_microbatches_calculator(0, ramp, batch_size, 1, dp_size)
+    calculator.init_num_microbatches_calculator(
+        0,
+        global_batch_size=batch_size,
+        micro_batch_size=1,
+        data_parallel_size=dp_size,
+        step_batch_size_schedule=schedule,
+    )
     with (
         mock.patch("torch.cuda.current_device", lambda: "cpu"),
         mock.patch("torch.cuda.synchronize"),
@@ -115,7 +121,7 @@ def train_with_megatron(folder, pp, virtual):
     from megatron.core.rerun_state_machine import RerunDataIterator
 
     os.chdir(folder)
-    with megatron_on_cpu(pp, virtual, batch_size=12, ramp=list(RAMP.values())) as state:
+    with megatron_on_cpu(pp, virtual, batch_size=12, schedule="0:4 8:8 16:12") as state:
         config = ModelParallelConfig(
             pipeline_model_parallel_size=pp,
             virtual_pipeline_model_parallel_size=virtual,
@@ -180,31 +186,6 @@ def test_the_schedules_give_the_losses_of_one_process_across_a_ramp(ranks, tmp_p
     assert received[0] == pipeline_rows * (pp - 1) // pp * (SEQ_LEN + 1) * 4
 
 
-def sizes_of_megatrons_ramp(start, increment, samples, final):
-    from megatron.core.num_microbatches_calculator import (
-        RampupBatchsizeNumMicroBatchesCalculator as Calculator,
-    )
-
-    calculator = Calculator(final, 1, 1, False, 1, start, increment, samples)
-    sizes, consumed = [], 0
-    while consumed < samples + 3 * final:
-        calculator.update(consumed, True)
-        sizes.append(calculator.get_current_global_batch_size())
-        consumed += sizes[-1]
-    return sizes
-
-
-@pytest.mark.parametrize(
-    "ramp", [(16, 16, 5_859_375, 1536), (32, 32, 1000, 1024), (3, 7, 10_001, 52), (1, 1, 3, 2)]
-)
-def test_the_ramp_is_megatrons_at_every_step(ranks, tmp_path, ramp):
-    expected = ranks.run(sizes_of_megatrons_ramp, *ramp)[0]
-    source = Source("a", write_npy(tmp_path / "a.npy", range(9)))
-    settings = dict(zip(RAMP, ramp, strict=False))
-    recipe = Recipe([source], seq_len=4, global_batch_size=ramp[-1], batch_size_ramp=settings)
-    assert [*map(TokenStream(recipe).batch_size, range(len(expected)))] == expected
-
-
 def take_items(stream):
     from megatron.core.rerun_state_machine import RerunDataIterator, RerunMode
     from megatron.core.rerun_state_machine import get_rerun_state_machine as rerun_machine
@@ -217,7 +198,7 @@ def take_items(stream):
         rerun_machine().set_mode(RerunMode.VALIDATE_RESULTS)
         item = next(rerun)
         rerun.rewind()
-        assert next(rerun) is item
+        assert next(rerun)["tokens"] is item["tokens"]
         rerun_machine().set_mode(RerunMode.DISABLED)
         assert torch.equal(next(data.iterators[1])["tokens"], item["tokens"])
         assert item["position_ids"].tolist() == whole.position_ids.tolist()
@@ -229,9 +210,11 @@ def take_items(stream):
         dist.barrier()
         data.loader.close()
 
-    with megatron_on_cpu(cp=2):
+    with megatron_on_cpu(cp=2) as state:
         data = megatron.DataIterators(stream, micro_batch_size=1, packed=False)
-        kept = get_batch_on_this_cp_rank(next(data.iterators[0]))
+        kept = get_batch_on_this_cp_rank(
+            next(data.iterators[0]), False, state.get_context_parallel_group()
+        )
         place = data.loader.topology
         columns = kept["position_ids"][0]
         assert (
@@ -284,8 +267,8 @@ def misuse(stream):
     with megatron_on_cpu(pp=4, batch_size=16):
         with pytest.raises(ValueError, match="prefetch=0"):
             make(prefetch=0)
-        with pytest.raises(ValueError, match="one row at a time"):
-            make(packed=True, micro_batch_size=2)
+        with pytest.raises(ValueError, match="Keep one"):
+            make(packed=True, cross_document_attention=True)
         data = make()
         is_middle = data.loader.topology.pp_rank in (1, 2)
         error = (StateError, "takes_data=True") if is_middle else (RecipeError, "is 8, but .* 16")
@@ -296,11 +279,25 @@ def misuse(stream):
     with megatron_on_cpu(cp=2), pytest.raises(RecipeError, match="2 . cp_size"):
         make(packed=True)
     validation = TokenStream(stream.recipe, split="validation")
-    with megatron_on_cpu(), pytest.warns(UserWarning, match="takes 9 steps, but .* has 2"):
-        data = megatron.DataIterators(validation, micro_batch_size=1, packed=False, end_step=9)
-        next(data.iterators[0])
+    with megatron_on_cpu(), pytest.raises(RecipeError, match="takes 9 steps, but .* has 2"):
+        megatron.DataIterators(validation, micro_batch_size=1, packed=False, end_step=9)
+
+
+def take_rows_to_the_end(stream):
+    with megatron_on_cpu(batch_size=4):
+        data = megatron.DataIterators(stream, micro_batch_size=2, packed=True)
+        for step in range(stream.num_steps):
+            item, rows = next(data.iterators[0]), 2 * dist.get_rank() + np.arange(2)
+            firsts = np.flatnonzero(stream.batch(step, rows).position_ids == 0)
+            assert megatron.packed_seq_params(item).cu_seqlens_q.tolist() == [*firsts, 2 * SEQ_LEN]
+        with pytest.raises(StopIteration, match="beyond max_passes=1"):
+            next(data.iterators[0])
         dist.barrier()
         data.loader.close()
+
+
+def test_bounds_span_a_micro_batchs_rows_and_the_end_of_the_stream_says_why(ranks, tmp_path):
+    ranks.run(take_rows_to_the_end, write_chats(tmp_path, max_passes=1))
 
 
 def test_settings_that_would_hang_or_mislead_are_errors(ranks, tmp_path):

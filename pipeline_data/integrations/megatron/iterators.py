@@ -1,19 +1,21 @@
-"""Data iterators for Megatron-Core's pipeline schedules. See docs/megatron.md."""
+"""Data iterators for Megatron-Core's pipeline schedules."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch
 
-from .. import _checks
-from ..errors import RecipeError, StateError
-from ..parallel.pipeline_loader import PipelineLoader
-from ..parallel.step_batch import StepBatch
-from ..parallel.topology import Topology
-from ..tokens.batch import IGNORED_TARGET
-from ..tokens.stream import TokenStream
+from ... import _checks
+from ...errors import RecipeError, StateError
+from ...parallel.pipeline_loader import PipelineLoader
+from ...parallel.step_batch import StepBatch
+from ...parallel.topology import Topology
+from ...tokens.batch import IGNORED_TARGET
+from ...tokens.stream import TokenStream
+from .. import _callers
+from .expectations import MASKING_FLAG, Expectations
 
 Item = dict[str, torch.Tensor]
 
@@ -33,10 +35,17 @@ def topology() -> Topology:
 
 
 def packed_seq_params(item: Mapping[str, torch.Tensor]) -> Any:
-    """The `PackedSeqParams` of an item of packed `DataIterators`, for the model's `forward`."""
+    """The `PackedSeqParams` of an item of packed `DataIterators`, for the model's `forward`.
+
+    They describe the item's rows laid end to end, as `tokens.view(1, -1)` has them.
+    """
     from megatron.core.packed_seq_params import PackedSeqParams
 
-    cu_seqlens, longest = item["cu_seqlens"][0], int(item["max_seqlen"][0])
+    bounds, longest = item["cu_seqlens"], int(item["max_seqlen"].max())
+    cu_seqlens = bounds[0]
+    if len(bounds) > 1:
+        starts = bounds[:, -1].cumsum(0, dtype=bounds.dtype) - bounds[:, -1]
+        cu_seqlens = (bounds + starts[:, None]).unique_consecutive()
     return PackedSeqParams(
         qkv_format="thd",
         cu_seqlens_q=cu_seqlens,
@@ -60,7 +69,9 @@ class DataIterators:
         stream: The steps to load.
         micro_batch_size: The rows of a micro-batch.
         packed: Whether attention stays within documents. If so, items also have `cu_seqlens` and
-            `max_seqlen`, positions start again in each document, and a micro-batch is one row.
+            `max_seqlen`, and positions start again in each document.
+        cross_document_attention: Let the documents of a packed source see each other. For windows,
+            `packed=False` says as much.
         takes_data: Whether this rank calls `next`. A rank that does not still reads its share for
             the others. By default the first and last stage do, and with `packed` all.
         options: More arguments for `PipelineLoader`, such as `start_step` and `device`.
@@ -76,16 +87,20 @@ class DataIterators:
         *,
         micro_batch_size: int,
         packed: bool,
+        cross_document_attention: bool = False,
         takes_data: bool | None = None,
         **options: Any,
     ) -> None:
         from megatron.core import parallel_state
 
         place, packed = topology(), _checks.flag("packed", packed)
+        _check_attention(stream, packed, cross_document_attention)
         self.loader = PipelineLoader(
             stream, place, micro_batch_size=micro_batch_size, context_layout="whole", **options
         )
-        _check(self.loader, packed)
+        expected = Expectations.of_this_run()
+        cuts_documents = packed and place.cp_size > 1 and not (expected and expected.pads_documents)
+        _check(self.loader, packed, cuts_documents, expected)
         if takes_data is None:
             takes_data = packed or place.pp_rank in (0, place.pp_size - 1)
         repeat = stream.split == "validation"
@@ -93,11 +108,12 @@ class DataIterators:
         if _checks.flag("takes_data", takes_data):
             per_step = _num_microbatches if _has_calculator() and not repeat else None
             micro_batches = self.loader.micro_batches(per_step=per_step, repeat=repeat)
-            self._shared = _Shared(self.loader, micro_batches, packed and place.cp_size > 1)
+            self._shared = _Shared(self.loader, micro_batches, cuts_documents)
         else:
             self.loader.serve(repeat=repeat)
         num_chunks = parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
-        self.iterators = [_Copy(self._shared, packed) for _ in range(num_chunks)]
+        kind = partial(_Evaluations, _end_step(self.loader)) if repeat else _Copy
+        self.iterators = [kind(self._shared, packed) for _ in range(num_chunks)]
 
     def state_at(self, iteration: int) -> dict[str, Any]:
         """The state after that many iterations. It is the same on every rank."""
@@ -127,7 +143,9 @@ class _Shared:
 
     def get(self, number: int) -> StepBatch:
         if number == self._count:
-            micro = self._kept[number] = next(self._micro_batches)
+            if (micro := next(self._micro_batches, None)) is None:
+                raise StopIteration(_why_it_has_ended(self._loader))
+            self._kept[number] = micro
             self._count += 1
             if self._cuts_documents and micro.step != self._checked_step:
                 _check_documents_divide(self._loader, micro.step)
@@ -156,6 +174,8 @@ class _Copy:
 
     def __next__(self) -> Item:
         if self._shared is None:
+            if _callers.includes("megatron.training.training", "dummy_train_step"):
+                return {}  # a skipped iteration asks every stage, and uses nothing
             raise StateError(
                 "This rank only reads for the other stages. If its own stage needs data, as with "
                 "multi-token prediction, pass takes_data=True."
@@ -164,6 +184,16 @@ class _Copy:
         item = _item(self._shared.get(number), self._packed)
         self._next = number + 1
         return item
+
+
+class _Evaluations(_Copy):
+    def __init__(self, num_steps: int, shared: _Shared | None, packed: bool) -> None:
+        super().__init__(shared, packed)
+        self._num_steps = num_steps
+
+    def __len__(self) -> int:
+        """`--full-validation` takes this for the steps of an evaluation."""
+        return self._num_steps
 
 
 def _item(micro: StepBatch, packed: bool) -> Item:
@@ -177,8 +207,8 @@ def _item(micro: StepBatch, packed: bool) -> Item:
         "position_ids": positions,
     }
     if packed:
-        item["cu_seqlens"] = micro.cu_seqlens[None]
-        item["max_seqlen"] = micro.cu_seqlens.new_full((1,), micro.max_seqlen)
+        item["cu_seqlens"] = _bounds_of_each_row(micro.cu_seqlens, *tokens.shape)
+        item["max_seqlen"] = micro.cu_seqlens.new_full((len(tokens),), micro.max_seqlen)
     else:  # attention crosses documents, so positions must count on too
         item["position_ids"] = torch.arange(tokens.shape[1], device=tokens.device).repeat(
             len(tokens), 1
@@ -186,30 +216,62 @@ def _item(micro: StepBatch, packed: bool) -> Item:
     return item
 
 
-def _check(loader: PipelineLoader, packed: bool) -> None:
-    place = loader.topology
+def _bounds_of_each_row(cu_seqlens: torch.Tensor, num_rows: int, seq_len: int) -> torch.Tensor:
+    """[0, 3, 4, 8] in rows of 4 is [[0, 3, 4, 4], [0, 4, 4, 4]]. It never waits for a GPU."""
+    starts = torch.arange(num_rows, dtype=cu_seqlens.dtype, device=cu_seqlens.device) * seq_len
+    bounds = cu_seqlens - starts[:, None]
+    bounds = torch.where(bounds > 0, bounds.clamp(max=seq_len), seq_len)
+    bounds[:, 0] = 0
+    return bounds.sort().values
+
+
+def _end_step(loader: PipelineLoader) -> int:
+    end_step = loader.stream.parts.schedule.end_step
+    return min(loader.end_step or end_step, end_step)
+
+
+def _why_it_has_ended(loader: PipelineLoader) -> str:
+    if loader.end_step is None:
+        return f"There is no more data: {loader.stream.parts.schedule.end_in_words()}"
+    return f"There is no more data: the end_step of these DataIterators is {loader.end_step:,}."
+
+
+def _check_attention(stream: TokenStream, packed: bool, cross_document_attention: bool) -> None:
+    if _checks.flag("cross_document_attention", cross_document_attention):
+        if packed:
+            raise ValueError(
+                f"packed=True, {MASKING_FLAG} and --sft keep documents apart, and "
+                "cross_document_attention=True lets them see each other. Keep one."
+            )
+    elif not packed and (names := [s.name for s in stream.recipe.sources if s.is_packed]):
+        raise RecipeError(
+            f"Source {names[0]!r} packs unrelated documents into a row, where they would see each "
+            f"other. Give pretrain {MASKING_FLAG}, and DataIterators of your own packed=True. If "
+            "they may see each other, pass cross_document_attention=True."
+        )
+
+
+def _check(
+    loader: PipelineLoader, packed: bool, cuts_documents: bool, expected: Expectations | None
+) -> None:
+    place, stream = loader.topology, loader.stream
     if loader.prefetch == 0 and place.pp_size * place.dp_size * place.cp_size > 1:
         raise ValueError(
             "Megatron's stages ask for data at different times, so with prefetch=0 they would wait "
             "for each other for ever. Leave prefetch at 1 or more."
         )
-    num_steps = loader.stream.num_steps or 0
-    if loader.stream.split == "validation" and (loader.end_step or 0) > num_steps:
-        warnings.warn(
+    if stream.split == "validation" and (loader.end_step or 0) > _end_step(loader):
+        raise RecipeError(
             f"An evaluation takes {loader.end_step:,} steps, but the validation split has "
-            f"{num_steps:,}, so each will see other rows. Lower eval_iters, or hold out more.",
-            stacklevel=3,
+            f"{stream.num_steps:,}, so each would read other rows. Lower eval_iters to that, or "
+            "hold out more."
         )
-    if packed and loader.micro_batch_size != 1:
-        raise ValueError(
-            f"Megatron takes packed documents one row at a time, but micro_batch_size is "
-            f"{loader.micro_batch_size}. Make it 1, or pass packed=False."
-        )
-    if packed and place.cp_size > 1:
+    if expected:
+        expected.check(stream, packed, loader.micro_batch_size, _end_step(loader))
+    if cuts_documents:
         # Check only the last step now, because a state that is loaded later may skip earlier
         # phases. `_Shared.get` checks each step as it comes.
-        end_step = loader.stream.parts.schedule.end_step
-        _check_documents_divide(loader, max(0, min(loader.end_step or end_step, end_step) - 1))
+        _check_documents_divide(loader, max(0, _end_step(loader) - 1))
 
 
 def _check_documents_divide(loader: PipelineLoader, step: int) -> None:
@@ -220,7 +282,8 @@ def _check_documents_divide(loader: PipelineLoader, step: int) -> None:
             raise RecipeError(
                 f"Under CP, Megatron cuts each packed document into 2 * cp_size = {num_parts} "
                 f"parts, which those of source {source.name!r} do not allow. Give it "
-                f'packing="whole" and pad_to_multiple={num_parts}, or pass packed=False.'
+                f'packing="whole" and pad_to_multiple={num_parts}. Or let Megatron pad them: '
+                f"pretrain does so with {MASKING_FLAG} in place of --sft, from 0.21 on."
             )
 
 
