@@ -13,8 +13,7 @@ class DatasetForTRL(StreamDataset, datasets.Dataset):  # type: ignore[misc]
     """It has no Arrow table, so the methods that would change its rows fail."""
 
     # A model card and TRL's constructor ask for these.
-    builder_name = None
-    cache_files = ()
+    _info, _split, cache_files = datasets.DatasetInfo(), None, ()
 
     @property
     def column_names(self) -> list[str]:
@@ -22,6 +21,12 @@ class DatasetForTRL(StreamDataset, datasets.Dataset):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Item]:
         return map(self.__getitem__, range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A StreamDataset has no {name}. It is no table that could be mapped, filtered or "
+            "shuffled: its recipe decides the rows."
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -268,6 +268,9 @@ def test_sft_trainer_is_right_as_it_stands(chats, sft, settings):
     assert trainer.state.log_history[-1]["num_tokens"] == 8 * SEQ_LEN  # none of the proof's
     expected = models.held_out_loss(trainer.model, chats)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    tf.Trainer.create_model_card(trainer)
+    with pytest.raises(AttributeError, match="its recipe decides the rows"):
+        trainer.train_dataset.shuffle()
     copy = pickle.loads(pickle.dumps(trainer.train_dataset))  # as a spawned worker gets it
     assert copy[3]["input_ids"].tolist() == chats.batch(0).input_ids[3].tolist()
 
