@@ -71,7 +71,6 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         config: Config,
         *,
         dp_world_size: int,
-        dp_rank: int,
         max_context_length: int,
         num_tokens_per_microbatch: int,
         **_: Any,
@@ -86,7 +85,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
                 "PipelineLoader."
             )
         self._validator = _callers.innermost("torchtitan.components.validator", "Validator")
-        self._seq_len, self._dp_rank, self._dp_size = max_context_length, dp_rank, dp_world_size
+        self._seq_len, self._dp_size = max_context_length, dp_world_size
         self._micro_batch_size, rest = divmod(num_tokens_per_microbatch, max_context_length)
         if rest:
             raise RecipeError(
@@ -184,11 +183,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         context = self._trainer.engine.parallelism_context
         meshes = {axis: context.get_optional_mesh(axis) for axis in ("dp", "pp", "cp", "tp")}
         groups = {axis: mesh.get_group() for axis, mesh in meshes.items() if mesh is not None}
-        topology = Topology.from_groups(same_data=groups.pop("tp", ()), **groups)
-        if topology.dp_size != self._dp_size:  # as among torchft's replicas, which have no group
-            place: dict[str, Any] = {"dp_rank": self._dp_rank, "dp_size": self._dp_size}
-            topology = dataclasses.replace(topology, **place, dp_group=None)
-        return topology
+        return Topology.from_groups(same_data=groups.pop("tp", ()), **groups)
 
     def _check_steps(self, start_step: int, end_step: int, per_step: int) -> None:
         _streams.check_lasts(self.stream, end_step, "training.steps")

@@ -1,7 +1,6 @@
 """What is added to one `Trainer` that has a `StreamDataset`. Other datasets pass through it."""
 
 import itertools
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,27 +12,19 @@ from ...errors import RecipeError
 from ...tokens.batch import IGNORED_TARGET
 from .._streams import check_vocabulary
 from . import inputs, proof, settings
-from .dataset import StreamDataset, calling_trainer
-from .inputs import Collator, Inputs, Item
+from .dataset import ATTRIBUTE, StreamDataset, calling_trainer
+from .inputs import Collator, Inputs
+from .model import OTHER_CURES, Model
 
 Method = Callable[..., Any]
 
 _STATE_KEY = "pipeline_data"
-_OTHER_CURES = (
-    "If documents may see each other, pass cross_document_attention=True to the StreamDataset. If "
-    'you are sure that they do not, add allow=["leaky_model"] to the recipe.'
-)
-_CURES = (
-    "Recurrent and convolutional layers heed the bounds of documents only with their GPU kernels "
-    "installed, and a data_collator or compute_loss of your own must pass all inputs on. Or pass "
-    f"unpack=True to the StreamDataset, which is right for any model, but slower. {_OTHER_CURES}"
-)
 
 
 def attach(trainer: Any) -> "Attachment":
     """It may be called any number of times, from the trainer's constructor on."""
-    attachment: Attachment = vars(trainer).get(_STATE_KEY) or Attachment(trainer)
-    setattr(trainer, _STATE_KEY, attachment)
+    attachment: Attachment = vars(trainer).get(ATTRIBUTE) or Attachment(trainer)
+    setattr(trainer, ATTRIBUTE, attachment)
     if getattr(trainer, "is_in_train", False) and isinstance(trainer.train_dataset, StreamDataset):
         callbacks = trainer.callback_handler.callbacks
         if not any(isinstance(callback, StreamCallback) for callback in callbacks):
@@ -66,22 +57,25 @@ class Attachment:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._rows: StreamDataset | None = None  # whose batches the trainer is running
+        self.rows: StreamDataset | None = None  # whose batches the trainer is running
         self._mean_targets: torch.Tensor | None = None  # of a micro-batch in this step
         self._evaluation: _Evaluation | None = None
-        self._checked: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
-        self._original_compute_loss = trainer.compute_loss
+        self._model = Model(trainer, trainer.compute_loss)
+        self._loss: proof.Loss | None = None  # in training
+        self._num_losses = 0
         trainer.compute_loss = self._compute_loss
         for name, wrapper in {
             "get_batch_samples": self._get_batch_samples,
             "evaluation_loop": self._evaluation_loop,
+            "training_step": partial(self._step, "training_step"),
+            "prediction_step": partial(self._step, "prediction_step"),
             "_prepare_dataset": _leave_unprepared,  # TRL's
         }.items():
             if hasattr(trainer, name):
                 setattr(trainer, name, partial(wrapper, getattr(trainer, name)))
 
     def begin_training(self, rows: StreamDataset | None, loader: Any) -> None:
-        self._rows, trainer = rows, self._trainer
+        self.rows, trainer = rows, self._trainer
         if rows is None:
             return
         args, loader = trainer.args, getattr(loader, "dl", loader)  # DeepSpeed's SP wraps it
@@ -90,11 +84,24 @@ class Attachment:
         per_step = args.gradient_accumulation_steps // trainer.get_sp_size()
         _check_order(loader, per_step, rows.stream.batch_size(0))
         self._take_over(rows, loader)
-        self._check_model(rows, loader.collate_fn, training=True)
+        self._loss = self._model.check(rows, loader.collate_fn, training=True)
+        if not self._loss.divides_by_count and "mean_of_means" not in rows.stream.recipe.allow:
+            settings.check_takes_means(trainer)
         held_out = trainer.eval_dataset
         for dataset in held_out.values() if isinstance(held_out, dict) else [held_out]:
             if (found := _rows_in(dataset)) is not None:  # now, and not hours into the run
-                self._check_model(found, loader.collate_fn, training=False)
+                self._try_evaluation(found, loader.collate_fn)
+
+    def _try_evaluation(self, rows: StreamDataset, collator: Collator) -> None:
+        trainer, before = self._trainer, self.rows
+        self._model.check(rows, collator, training=False)
+        if rows.must_be_proved and trainer.args.eval_strategy != "no":
+            try:
+                self.rows = rows
+                with proof.undisturbed(trainer, training=False):
+                    trainer.prediction_step(trainer.model, collator(proof.plain_rows(1)), True)
+            finally:
+                self.rows = before
 
     def _take_over(self, rows: StreamDataset, loader: Any) -> None:
         vocab_size = _vocab_size(self._trainer.model)
@@ -102,23 +109,40 @@ class Attachment:
         loader = getattr(loader, "base_dataloader", loader)
         if not isinstance(loader.collate_fn, Collator):
             loader.collate_fn = Collator(loader.collate_fn, vocab_size)
-        rows.is_attached = True
 
-    def _get_batch_samples(self, original: Method, *arguments: Any, **keywords: Any) -> Any:
-        batches, num_targets = original(*arguments, **keywords)
+    def _get_batch_samples(self, original: Method, source: Any, *more: Any, **keywords: Any) -> Any:
         self._mean_targets, trainer = None, self._trainer
-        if self._rows is not None and batches and num_targets is None:
+        if self.rows is None or self._loss is None:
+            return original(source, *more, **keywords)
+        if not self._loss.reads_last_target:
+            source = map(partial(inputs.without_last_targets, unpack=self.rows.unpack), source)
+        batches, num_targets = original(source, *more, **keywords)
+        is_mean = not (
+            self._loss.divides_by_count or "mean_of_means" in self.rows.stream.recipe.allow
+        )
+        if batches and (num_targets is None or is_mean):
             # This model returns a micro-batch's mean, and the trainer takes the mean of those.
             own = torch.stack([_count_targets(batch) for batch in batches]).float().mean()
             mean = trainer.accelerator.reduce(own.to(trainer.args.device), "mean")
             self._mean_targets = mean / trainer.get_cp_size()
         return batches, num_targets
 
+    def _step(self, name: str, original: Method, *arguments: Any, **keywords: Any) -> Any:
+        num_losses = self._num_losses
+        result = original(*arguments, **keywords)
+        if self.rows is not None and self.rows.must_be_proved and self._num_losses == num_losses:
+            raise RecipeError(
+                f"The trainer's {name} runs the model without compute_loss, which is where the "
+                "model gets the bounds of the documents. Let it call self.compute_loss(model, "
+                f'inputs, ...), which may need label_names=["labels"]. {OTHER_CURES}'
+            )
+        return result
+
     def _evaluation_loop(self, original: Method, loader: Any, *more: Any, **keywords: Any) -> Any:
         trainer, rows = self._trainer, _rows_in(getattr(loader, "dataset", None))
-        before = self._rows, self._evaluation, trainer.args.average_tokens_across_devices
+        before = self.rows, self._evaluation, trainer.args.average_tokens_across_devices
         try:
-            self._rows, self._evaluation = rows, None
+            self.rows, self._evaluation = rows, None
             if rows is None:
                 return original(loader, *more, **keywords)
             settings.check(rows.stream, trainer.args)
@@ -126,25 +150,29 @@ class Attachment:
             self._evaluation = _Evaluation(trainer.accelerator, loader)
             trainer.args.average_tokens_across_devices = False  # each rank gives its own mean
             output = original(loader, *more, **keywords)
-            if (name := f"{keywords.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
+            name = f"{keywords.get('metric_key_prefix', 'eval')}_loss"
+            if name in output.metrics and self._evaluation.terms:
                 output.metrics[name] = self._evaluation.mean()
             return output
         finally:
-            self._rows, self._evaluation, trainer.args.average_tokens_across_devices = before
+            self.rows, self._evaluation, trainer.args.average_tokens_across_devices = before
 
     def _compute_loss(self, model: Any, batch: Inputs, *more: Any, **keywords: Any) -> Any:
-        rows, evaluation = self._rows, self._evaluation
+        rows, evaluation = self.rows, self._evaluation
+        self._num_losses += 1
         if rows is None or "shift_labels" not in batch:
-            return self._original_compute_loss(model, batch, *more, **keywords)
+            return self._model.compute_loss(model, batch, *more, **keywords)
         if evaluation:
             # Only now has a trainer that does not train made its model ready.
-            self._check_model(rows, evaluation.loader.collate_fn, training=False)
+            found = self._model.check(rows, evaluation.loader.collate_fn, training=False)
+            if not found.reads_last_target:
+                batch = inputs.without_last_targets(batch, unpack=rows.unpack)
             batch = evaluation.without_repeats(batch)
         num_targets = _count_targets(batch)
         if evaluation and keywords.get("num_items_in_batch") is not None:
             keywords["num_items_in_batch"] = num_targets.clamp(min=1)
-        batch, restore = self._for_model(rows, batch)
-        result = self._original_compute_loss(model, batch, *more, **keywords)
+        batch, restore = self._model.inputs_for(rows, batch)
+        result = self._model.compute_loss(model, batch, *more, **keywords)
         loss, *outputs = result if isinstance(result, tuple) else (result,)
         if outputs and isinstance(outputs[0], dict) and "logits" in outputs[0]:
             outputs[0]["logits"] = restore(outputs[0]["logits"])
@@ -154,73 +182,13 @@ class Attachment:
             loss = torch.where(num_targets > 0, loss * num_targets / self._mean_targets, 0)
         return (loss, *outputs) if outputs else loss
 
-    def _for_model(self, rows: StreamDataset, batch: Inputs) -> tuple[Inputs, inputs.Restore]:
-        trainer = self._trainer
-        # What divides a micro-batch further, as `nn.DataParallel` does, would divide bounds too.
-        is_whole = max(trainer.args.n_gpu, trainer.get_cp_size(), trainer.get_sp_size()) == 1
-        bounds = rows.keeps_documents_apart and is_whole
-        return inputs.for_model(_inner(trainer.model), batch, bounds=bounds, unpack=rows.unpack)
-
-    def _check_model(self, rows: StreamDataset, collator: Collator, *, training: bool) -> None:
-        trainer = self._trainer
-        checked = self._checked.setdefault(trainer.model, set())
-        is_allowed = "leaky_model" in rows.stream.recipe.allow
-        if not rows.keeps_documents_apart or is_allowed or (rows.unpack, training) in checked:
-            return
-        if trainer.get_cp_size() * trainer.get_sp_size() > 1:
-            raise RecipeError(
-                "With context or sequence parallelism, accelerate drops the mask that keeps the "
-                f"documents of a row apart. Train without it. {_OTHER_CURES}"
-            )
-        name = type(_inner(trainer.model)).__name__
-        try:
-            leak = torch.tensor([self._measure_leak(rows, collator, training)])
-        except RecipeError:
-            raise
-        except (ValueError, TypeError) as error:  # some layers refuse bounds that they cannot heed
-            raise RecipeError(f"{name} fails on packed rows: {error} {_CURES}") from error
-        if leak := trainer.accelerator.gather(leak.to(trainer.args.device)).max().item():
-            raise RecipeError(
-                f"The documents of a row see each other in {name}: a change to one moves the "
-                f"logits of the next, {leak:.2g} times as much as a change to its own first tokens "
-                f"does. {_CURES}"
-            )
-        checked.add((rows.unpack, training))
-
-    def _measure_leak(self, rows: StreamDataset, collator: Collator, training: bool) -> float:
-        trainer = self._trainer
-        args, model, inner = trainer.args, trainer.model, _inner(trainer.model)
-
-        def run(items: list[Item]) -> torch.Tensor:
-            with proof.undisturbed(model, args.device, training=training):
-                batch = trainer._prepare_inputs(collator(items))  # noqa: SLF001
-                batch, restore = self._for_model(rows, batch)
-                with trainer.compute_loss_context_manager():
-                    call = partial(self._original_compute_loss, model, batch)
-                    outputs = proof.outputs_within(call, model, getattr(inner, "base_model", inner))
-            if outputs is None:
-                raise RecipeError(
-                    f"{type(inner).__name__} returns no logits, so nothing shows that it keeps the "
-                    f"documents of a row apart. {_OTHER_CURES}"
-                )
-            return restore(outputs)
-
-        size = args.per_device_train_batch_size if training else args.per_device_eval_batch_size
-        vocab_size = collator.vocab_size or int(rows[0]["input_ids"].max()) + 1
-        is_coarse = (
-            args.device.type != "cpu"
-            or trainer.accelerator.mixed_precision != "no"
-            or any(parameter.element_size() < 4 for parameter in model.parameters())
-        )
-        return proof.measure_leak(run, min(size, 2), max(vocab_size, 2), is_coarse=is_coarse)
-
 
 class _Evaluation:
     """Sums the loss and the targets. The trainer itself takes the mean of its batches' means."""
 
     def __init__(self, accelerator: Any, loader: Any) -> None:
         self._accelerator, self.loader = accelerator, loader
-        self._terms: list[torch.Tensor] = []
+        self.terms: list[torch.Tensor] = []
 
     def without_repeats(self, batch: Inputs) -> Inputs:
         """accelerate fills the last batches with the first rows. Those lose their targets."""
@@ -234,10 +202,10 @@ class _Evaluation:
 
     def add(self, mean_loss: torch.Tensor, num_targets: torch.Tensor) -> None:
         total = torch.where(num_targets > 0, mean_loss.detach().mean() * num_targets, 0)
-        self._terms.append(torch.stack([total.float(), num_targets.float()]))
+        self.terms.append(torch.stack([total.float(), num_targets.float()]))
 
     def mean(self) -> float:
-        total, num_targets = self._accelerator.reduce(torch.stack(self._terms).sum(0), "sum")
+        total, num_targets = self._accelerator.reduce(torch.stack(self.terms).sum(0), "sum")
         return float(total / num_targets)
 
 
@@ -266,11 +234,6 @@ def _rows_in(dataset: Any) -> StreamDataset | None:
 
 def _count_targets(batch: Inputs) -> torch.Tensor:
     return torch.count_nonzero(batch["shift_labels"] != IGNORED_TARGET)
-
-
-def _inner(model: Any) -> Any:
-    """Without PEFT's wrapper."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _vocab_size(model: Any) -> int | None:

@@ -16,6 +16,8 @@ from .._streams import has_segments
 from . import settings
 from .inputs import Item, item
 
+ATTRIBUTE = "pipeline_data"  # under which a trainer keeps its `Attachment`
+
 
 def calling_trainer() -> Any:
     return _callers.innermost("transformers.trainer", "Trainer")
@@ -64,11 +66,14 @@ class StreamDataset(Dataset[Item]):
             self._length = settings.num_steps(stream, args) * self._step_rows
         else:
             self._length = sum(stream.num_windows.values())  # without the rows of padding
-        self.is_attached = False  # whether a trainer has been set up for these rows
 
     @property
     def keeps_documents_apart(self) -> bool:
         return has_segments(self.stream) and not self.cross_document_attention
+
+    @property
+    def must_be_proved(self) -> bool:
+        return self.keeps_documents_apart and "leaky_model" not in self.stream.recipe.allow
 
     def __len__(self) -> int:
         # A trainer has no hook for its dataset, but asks for its length before it makes a loader.
@@ -83,15 +88,8 @@ class StreamDataset(Dataset[Item]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         """torch's `DataLoader` calls this, to read a whole micro-batch at once."""
-        is_stray = not self.is_attached and _callers.includes(
-            "torch.utils.data._utils.fetch", "fetch"
-        )
-        if is_stray and calling_trainer() is not None:
-            raise RecipeError(
-                "The Trainer reads this StreamDataset through another dataset, so nothing would "
-                "keep its documents apart. Give it the StreamDataset itself or, for training, add "
-                "the StreamDataset's callback() to it."
-            )
+        if _callers.includes("torch.utils.data._utils.fetch", "fetch"):
+            self._check_reader()
         checked = (_checks.index("index", i, self._length, error=IndexError) for i in indices)
         items: list[Item] = []
         for step, same_step in itertools.groupby(checked, lambda index: index // self._step_rows):
@@ -104,6 +102,22 @@ class StreamDataset(Dataset[Item]):
                 batch.position_ids[:] = np.arange(batch.position_ids.shape[1])
             items += map(item, batch.input_ids, batch.targets, batch.position_ids)
         return items
+
+    def __getstate__(self) -> dict[str, Any]:
+        if _callers.includes("torch.utils.data.dataloader", "__init__"):  # it spawns a worker
+            self._check_reader()
+        return self.__dict__
+
+    def _check_reader(self) -> None:
+        trainer = calling_trainer()
+        if trainer is None or _callers.includes("transformers.trainer_callback", "call_event"):
+            return
+        if getattr(vars(trainer).get(ATTRIBUTE), "rows", None) is not self:
+            raise RecipeError(
+                "The Trainer reads this StreamDataset through another dataset, so nothing would "
+                "keep its documents apart. Give it the StreamDataset itself or, for training, add "
+                "the StreamDataset's callback() to it."
+            )
 
     def callback(self) -> Any:
         """A `TrainerCallback` for a trainer whose `train_dataset` wraps this dataset.

@@ -63,8 +63,22 @@ def _merged(ours: Inputs, theirs: Mapping[str, Any]) -> Inputs:
     if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
         del batch["attention_mask"]
     is_dropped = (batch["labels"] == IGNORED_TARGET)[:, 1:] & (ours["labels"] >= 0)[:, 1:]
-    targets = batch["shift_labels"].masked_fill(F.pad(is_dropped, (0, 1)), IGNORED_TARGET)
+    is_dropped, targets = F.pad(is_dropped, (0, 1)), batch["shift_labels"]
+    if not _takes_end_for_padding(targets[:, :-1], is_dropped[:, :-1]):
+        targets = targets.masked_fill(is_dropped, IGNORED_TARGET)
     return batch | labels_of(targets)
+
+
+def _takes_end_for_padding(targets: torch.Tensor, is_dropped: torch.Tensor) -> bool:
+    """Many tokenizers pad with the id that ends a turn. Without it a model never learns to stop."""
+    ids, last_targets = targets[is_dropped].unique(), targets[:, :-1][targets[:, 1:] < 0]
+    return len(ids) == 1 and ids in last_targets and torch.equal(is_dropped, targets == ids)
+
+
+def without_last_targets(batch: Inputs, *, unpack: bool) -> Inputs:
+    """Without those that are lost when `labels` is shifted, so that they are not counted."""
+    is_last = F.pad((batch["position_ids"].diff() != 1) & unpack, (0, 1), value=True)
+    return batch | labels_of(batch["shift_labels"].masked_fill(is_last, IGNORED_TARGET))
 
 
 def for_model(model: Any, inputs: Inputs, *, bounds: bool, unpack: bool) -> tuple[Inputs, Restore]:
@@ -95,6 +109,8 @@ def for_model(model: Any, inputs: Inputs, *, bounds: bool, unpack: bool) -> tupl
     parameters = inspect.signature(model.forward).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         more = {name: value for name, value in more.items() if name in parameters}
+        if "labels" in parameters and "shift_labels" not in parameters:
+            inputs = {name: value for name, value in inputs.items() if name != "shift_labels"}
     return inputs | more, restore
 
 

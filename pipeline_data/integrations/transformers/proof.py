@@ -1,14 +1,16 @@
-"""Tries whether a model keeps the documents of a row apart."""
+"""Tries whether a model keeps the documents of a row apart, and what its loss reads."""
 
 import contextlib
+import copy
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .inputs import Item, item
+from ...tokens.batch import IGNORED_TARGET
+from .inputs import Inputs, Item, item
 
 # The row that is tried has three documents. The second is watched while the others change.
 _BEFORE, _WATCHED, _AFTER = slice(0, 13), slice(13, 22), slice(22, 48)
@@ -58,38 +60,73 @@ def measure_leak(
     return leak / (unit or leak) if is_leak else 0.0
 
 
-class _Seen(Exception):
-    """Ends a call once the model has run, before the trainer counts tokens or keeps metrics."""
+class Loss(NamedTuple):
+    """What a trainer's loss depends on."""
+
+    divides_by_count: bool  # by `num_items_in_batch`
+    reads_last_target: bool  # which only `shift_labels` has
+    reads_first_label: bool  # as a model does that does not shift `labels`
 
 
-def outputs_within(call: Callable[[], object], model: Any, backbone: Any) -> torch.Tensor | None:
-    """The logits that `model` computes in `call`, or under a fused loss its hidden states."""
-    seen: list[torch.Tensor | None] = [None]
+def plain_rows(num_rows: int) -> list[Item]:
+    """Each is one document, which is valid in any vocabulary."""
+    positions = torch.arange(_AFTER.stop)
+    return [item(positions % 2, 1 - positions % 2, positions) for _ in range(num_rows)]
+
+
+def examine_loss(run: Callable[[Inputs, int], float], batch: Inputs) -> Loss:
+    """`run` gives the loss of a batch of `plain_rows`, for a `num_items_in_batch`."""
+
+    def differ(one: float, other: float) -> bool:
+        return abs(one - other) > 1e-3  # a mean of nothing is NaN, and so the same
+
+    def reads(name: str, column: int) -> bool:
+        losses = []
+        for token in (0, 1):
+            labels = {n: batch[n].clone().fill_(IGNORED_TARGET) for n in ("labels", "shift_labels")}
+            labels[name][:, column] = token
+            losses.append(run(batch | labels, 1))
+        return differ(*losses)
+
+    by_one, by_many = run(batch, 1), run(batch, 1000)
+    return Loss(abs(by_one) > 1.5 * abs(by_many), reads("shift_labels", -1), reads("labels", 0))
+
+
+def outputs_within(call: Callable[[], object], model: Any, backbone: Any) -> list[torch.Tensor]:
+    """For each run of `model` in `call`: its logits, or under a fused loss its hidden states."""
+    seen: list[torch.Tensor] = []
+    num_finished = 0
 
     def note_hidden_states(_: object, __: object, output: Any) -> None:
-        seen.append(getattr(output, "last_hidden_state", None))
+        if (states := getattr(output, "last_hidden_state", None)) is not None:
+            seen.append(states)
 
     def note_logits(_: object, __: object, output: Any) -> None:
-        logits = output.get("logits") if isinstance(output, dict) else output
-        if isinstance(logits, torch.Tensor) and logits.ndim == 3:
-            seen.append(logits)
-        raise _Seen
+        nonlocal num_finished
+        parts = [output.get("logits")] if isinstance(output, dict) else output
+        for logits in parts if isinstance(parts, list | tuple) else [parts]:
+            if isinstance(logits, torch.Tensor) and logits.ndim == 3:
+                seen[num_finished:] = [logits]
+                break
+        num_finished = len(seen)
 
     with (
         backbone.register_forward_hook(note_hidden_states),
         model.register_forward_hook(note_logits),
-        contextlib.suppress(_Seen),
     ):
         call()
-    return seen[-1]
+    return seen
 
 
 @contextlib.contextmanager
-def undisturbed(model: torch.nn.Module, device: torch.device, *, training: bool) -> Iterator[None]:
+def undisturbed(trainer: Any, *, training: bool) -> Iterator[None]:
     """Runs the model in that mode, then restores the mode, its buffers and the random state.
 
-    So every such run also has the same dropout.
+    So every such run also has the same dropout. What the trainer counts is restored too.
     """
+    model, device, attributes = trainer.model, trainer.args.device, dict(vars(trainer))
+    if hasattr(trainer, "_metrics"):  # TRL's
+        trainer._metrics = copy.deepcopy(trainer._metrics)  # noqa: SLF001
     modes = {module: module.training for module in model.modules()}
     buffers = [
         (module, name, buffer, buffer.clone())
@@ -104,6 +141,7 @@ def undisturbed(model: torch.nn.Module, device: torch.device, *, training: bool)
         try:
             yield
         finally:
+            vars(trainer).update(attributes)
             random.setstate(host[0])
             np.random.set_state(host[1])
             for module, name, buffer, values in buffers:

@@ -30,6 +30,25 @@ def check(stream: TokenStream, args: Any, dp_size: int | None = None) -> None:
         raise RecipeError(f"The TrainingArguments do not fit the stream. {' '.join(faults)}")
 
 
+def check_takes_means(trainer: Any) -> None:
+    """For a loss that does not divide by `num_items_in_batch`, and so is a micro-batch's mean."""
+    args = trainer.args
+    is_given_count = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+    is_declared = getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+    if (
+        is_given_count
+        and not is_declared
+        and args.gradient_accumulation_steps * args.world_size > 1
+    ):
+        other_cure = ", or set trainer.model_accepts_loss_kwargs = False"
+        raise RecipeError(
+            "The loss does not divide by num_items_in_batch, but the trainer counts on that: it "
+            "would add up the means of the micro-batches. Divide the sum over the targets by "
+            f"num_items_in_batch{'' if trainer.compute_loss_func else other_cure}. If your loss "
+            'needs no such scale, add allow=["mean_of_means"] to the recipe.'
+        )
+
+
 def num_steps(stream: TokenStream, args: Any) -> int:
     return int(args.max_steps) if args.max_steps > 0 else stream.num_steps or 1
 

@@ -26,6 +26,7 @@ FAMILIES = {
     "qwen3_moe": EXPERTS,
     "opt": {"ffn_dim": 32, "word_embed_proj_dim": 32, "dropout": 0.0},
     "mpt": {},
+    "bart": {"decoder_layers": 2, "decoder_attention_heads": 2, "dropout": 0.0},
     "falcon_mamba": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},

@@ -43,8 +43,9 @@ def pads_and_masks(items):
         lambda t: {"data_collator": tf.DataCollatorForSeq2Seq(t, pad_to_multiple_of=64)},
         lambda _: {"data_collator": tf.DataCollatorWithFlattening()},
         lambda _: {"data_collator": pads_and_masks},
+        lambda t: {"data_collator": partial(tf.DataCollatorForLanguageModeling(t, mlm=False))},
     ],
-    ids=["plain", "processing_class", "language", "seq2seq", "flattening", "own"],
+    ids=["plain", "processing_class", "language", "seq2seq", "flattening", "own", "wrapped"],
 )
 def test_every_usual_collator_keeps_documents_apart(chats, arguments):
     trainer = trainer_of(small(), chats, **arguments(models.tokenizer()))
@@ -138,14 +139,23 @@ def test_a_model_that_sees_later_documents_is_refused(chats):
 
 class DropsPositions(tf.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        return model(input_ids=inputs["input_ids"], labels=inputs["labels"]).loss
+        labels = {"labels": inputs["labels"], "num_items_in_batch": num_items_in_batch}
+        return model(input_ids=inputs["input_ids"], **labels).loss
 
 
 def counts_through(items):
     return {"position_ids": torch.arange(len(items[0]["input_ids"])).repeat(len(items), 1)}
 
 
-@pytest.mark.parametrize("culprit", [{"kind": DropsPositions}, {"data_collator": counts_through}])
+class RunsTwice(DropsPositions):
+    def compute_loss(self, model, inputs, **keywords):
+        model(**inputs)
+        return super().compute_loss(model, inputs, **keywords)
+
+
+@pytest.mark.parametrize(
+    "culprit", [{"kind": DropsPositions}, {"kind": RunsTwice}, {"data_collator": counts_through}]
+)
 def test_a_leak_in_the_users_own_code_is_found_unless_allowed(chats, culprit):
     with pytest.raises(RecipeError, match='see each other in Llama.*allow=."leaky_model"'):
         trainer_of(small(), chats, **culprit).train()
@@ -154,18 +164,18 @@ def test_a_leak_in_the_users_own_code_is_found_unless_allowed(chats, culprit):
 
 
 def test_a_collator_may_take_targets_away_but_not_change_tokens(chats):
-    def drops_sevens(items):
+    def drops_some(items):
         input_ids = torch.stack([item["input_ids"] for item in items])
-        return {"labels": input_ids.masked_fill(input_ids == 7, -100)}
+        return {"labels": input_ids.masked_fill(input_ids < 20, -100)}
 
     model, seen = small(), []
     model.register_forward_pre_hook(
         lambda _, a, k: seen.append(k["shift_labels"]), with_kwargs=True
     )
-    trainer_of(model, chats, data_collator=drops_sevens).train()
+    trainer_of(model, chats, data_collator=drops_some).train()
     targets = chats.batch(0).targets
-    assert 7 in targets
-    assert torch.cat(seen[-2:]).tolist() == np.where(targets == 7, -100, targets).tolist()
+    assert ((targets >= 0) & (targets < 20)).any()
+    assert torch.cat(seen[-2:]).tolist() == np.where(targets < 20, -100, targets).tolist()
     with pytest.raises(RecipeError, match="data_collator changes input_ids"):
         trainer_of(model, chats, data_collator=lambda items: pads_and_masks(items[:1])).train()
 
@@ -241,6 +251,11 @@ def test_a_wrapped_dataset_needs_the_callback(chats):
     trainer, rows = make()
     trainer.add_callback(rows.callback())
     assert_step_is(after_one_step(small(), chats), trainer)
+    # That one trainer knows the rows does not help the next, nor a worker that is spawned.
+    workers = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "spawn"}
+    for args in (trainer.args, replace(trainer.args, **workers)):
+        with pytest.raises(RecipeError, match="through another dataset"):
+            tf.Trainer(small(), args, train_dataset=trainer.train_dataset).train()
 
 
 @pytest.mark.parametrize("vocab_size", [None, VOCAB_SIZE])
