@@ -37,7 +37,7 @@ cdef enum Outcome:  # positive outcomes are values of errno
     BAD_PLACE = -4
     NOT_CACHED = -5
     NO_MEMORY = -6
-    TOUCHED = -7  # its size or its time is not what it was when it was first opened
+    TOUCHED = -7  # its size or its time is not what it was
     BAD_MASK = -8
     BAD_INDEX = -9
     NOT_FETCHED = -10
@@ -56,6 +56,7 @@ cdef struct File:
     File* mask  # or NULL
     bint has_time
     uint64_t time  # of its last change
+    bint was_opened
     bint is_in_memory
     int slot  # in the ring, or -1
     int descriptor
@@ -107,7 +108,7 @@ cdef int read_fully(int descriptor, void* to, int64_t num_bytes, int64_t offset)
 
 
 cdef int check_unchanged(File* file, int descriptor) noexcept nogil:
-    """For a new descriptor. The time is first noted here, since each node may have its own copy."""
+    """For a new descriptor. A file without a time gets the one that it has now."""
     cdef uint8_t head[MAX_HEAD_BYTES]
     cdef int64_t size_bytes
     cdef uint64_t time
@@ -120,8 +121,9 @@ cdef int check_unchanged(File* file, int descriptor) noexcept nogil:
         return outcome
     if checksum_of(head, file.head_bytes) != file.head_checksum:
         return CHANGED
+    if not file.was_opened:
+        file.is_in_memory, file.was_opened = is_memory_file_system(descriptor), True
     if not file.has_time:
-        file.is_in_memory = is_memory_file_system(descriptor)
         lock_ring()
         file.time, file.has_time = time, True
         unlock_ring()

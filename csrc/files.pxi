@@ -26,6 +26,7 @@ cdef class Files:
             file.head_bytes, file.head_checksum = entry.head_bytes, entry.head_checksum
             file.is_swapped, file.id_limit = entry.is_swapped, entry.id_limit
             file.is_remote = entry.is_remote
+            file.has_time, file.time = entry.time is not None, entry.time or 0
             require(path is not None and 0 not in path, "a path must be bytes other than NUL")
             require(file.item_bytes in (1, 2, 4, 8), "item_bytes must be 1, 2, 4 or 8")
             require(0 <= file.header_bytes <= file.size_bytes, "the header must be in the file")

@@ -31,7 +31,7 @@ def integer(
     except TypeError:
         number = None
     if number is None or isinstance(value, bool):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
+        raise TypeError(f"{name} must be an integer, not {shown(value)}.")
     if abs(number) >= _TOO_LONG:
         raise error(f"{name} must have at most {_MOST_DIGITS:,} digits.")
     if minimum is not None and number < minimum:
@@ -52,7 +52,7 @@ def index(name: str, value: Any, size: int, *, error: type[Exception] = ValueErr
 def amount(name: str, value: Any, *, error: type[Exception] = ValueError) -> int | float:
     """`value` as a finite int or float that is not negative: a weight, a time."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
+        raise TypeError(f"{name} must be a number, not {shown(value)}.")
     is_whole = isinstance(value, numbers.Integral)
     number = integer(name, value, None, error=error) if is_whole else float(value)
     if not 0 <= number < math.inf:
@@ -72,7 +72,7 @@ def parse_number(text: str) -> int | float | None:
 def flag(name: str, value: Any) -> bool:
     """`value` as a bool. Strings are refused, because `bool("false")` is true."""
     if value not in (True, False):
-        raise TypeError(f"{name} must be true or false, not {value!r}.")
+        raise TypeError(f"{name} must be true or false, not {shown(value)}.")
     return bool(value)
 
 
@@ -81,8 +81,15 @@ def one_of(
 ) -> str:
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(repr(choice) for choice in choices)
-        raise error(f"{name} must be one of {listed}, not {value!r}.{nearest(value, choices)}")
+        raise error(f"{name} must be one of {listed}, not {shown(value)}.{nearest(value, choices)}")
     return value
+
+
+def shown(value: object) -> str:
+    """What a user has given, for a message. Any URL in it is left out: it may hold a secret."""
+    return re.sub(
+        r"""(?s)(://|(?<=http):/|(?<=https):/).*?(?=['"]([,:)\]}>]|$)|$)""", r"\1...", repr(value)
+    )
 
 
 def nearest(word: object, choices: Collection[str]) -> str:

@@ -7,24 +7,26 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .. import _allow
 from ..errors import PipelineDataError, TokenFileError
-from ..formats.discovery import UnfinishedFolderError
 from ..formats.document_ends import Delimiters, DocumentEnds
 from ..formats.file_lists import Listed
-from ..formats.file_sets import refuse_mixed_formats, refuse_unused_dtype
-from ..formats.masks import Mask, open_mask
+from ..formats.file_sets import refuse_unused_dtype
+from ..formats.manifest import Manifest, ManifestError, checksum
+from ..formats.masks import Mask
 from ..formats.scanning import Scan
+from ..formats.shards import Shard
 from ..formats.token_file import TokenFile
+from ..formats.tokenizers import compare_tokenizers
 from ..storage.survey import Surveys
 from ..storage.threads import in_parallel
 from ..storage.urls import set_secrets_aside
 from ..tokens.recipe import Recipe
 from ..tokens.source import Source
-from ..tokens.source_files import SourceFiles
+from ..tokens.source_files import Opened, SourceFiles
 from ..tokens.stream import TokenStream
 from .console import CommandError, Report, counted, print_report, progress, table
 from .jobs import Advance, run_jobs
-from .manifest import Manifest
 from .scan import Expectations, Problem, blocks_to_read, scan, scan_mask
 
 
@@ -32,6 +34,7 @@ class _Job(NamedTuple):
     files: SourceFiles
     file: TokenFile
     mask: Mask | None
+    shard: Shard | None
     expected: Expectations
     full: bool
 
@@ -63,20 +66,26 @@ def run(arguments: argparse.Namespace) -> int:
     sources = recipe.sources if recipe else _sources_of_files(arguments)
     delimiters = recipe.delimiters if recipe else Delimiters(None, None)
     surveys, problems = Surveys(), list[Problem]()
+    allow = recipe.allow if recipe else _allow.checked(arguments.allow)
+
+    def note(error: TokenFileError) -> None:
+        problems.append(Problem(_kind_of(error, "paths"), None, str(error)))
+
     with warnings.catch_warnings(record=True, action="always") as caught:
-        all_files = [SourceFiles(source, delimiters, surveys) for source in sources]
-        opened = [(files, *pair) for files in all_files for pair in _open(files, problems)]
+        all_files = [SourceFiles(source, delimiters, surveys, allow, note) for source in sources]
+        opened = [(files, own) for files in all_files for own in _open(files, problems)]
+        compare_tokenizers(((own.file, own.tokenizer) for _, own in opened), all_files[0].report)
         if recipe and not problems:
             with _noting(problems, "recipe"):
                 TokenStream(recipe)
                 if any(source.has_validation for source in sources):
                     TokenStream(recipe, split="validation")
-        manifests = _manifests([file for _, file, _ in opened], problems)
         jobs = []
-        for files, file, mask in opened:
-            manifest = manifests.get(os.fspath(file))
-            expected = _expectations(arguments, recipe, files.source, manifest)
-            jobs.append(_Job(files, file, mask, expected, arguments.full))
+        for files, (file, mask, _, shard, _) in opened:
+            expected = _expectations(
+                arguments, recipe, files.source, shard.manifest if shard else None
+            )
+            jobs.append(_Job(files, file, mask, shard, expected, arguments.full))
         with progress(sum(job.tokens_read for job in jobs), "token") as advance:
             problems += [problem for own in run_jobs(_scan, jobs, advance) for problem in own]
     report = {
@@ -95,8 +104,8 @@ def _recipe(arguments: argparse.Namespace) -> Recipe | None:
         return None
     if len(targets) > 1:
         raise CommandError("Name one recipe, or token files without a recipe.")
-    for option in ("dtype", "vocab_size", "delimiter", "ignore_loss_mask"):
-        if (value := getattr(arguments, option)) is not None and value is not False:
+    for option in ("dtype", "vocab_size", "delimiter", "ignore_loss_mask", "allow"):
+        if (value := getattr(arguments, option)) not in (None, []) and value is not False:
             raise CommandError(
                 f"--{option.replace('_', '-')} is for files without a recipe. "
                 f"Set it in {targets[0]}, where the run will see it too."
@@ -114,49 +123,42 @@ def _noting(problems: list[Problem], kind: str, path: str | None = None) -> Iter
     try:
         yield
     except PipelineDataError as error:
-        problems.append(Problem(kind, path, str(error)))
+        problems.append(Problem(_kind_of(error, kind), path, str(error)))
 
 
-def _open(files: SourceFiles, problems: list[Problem]) -> list[tuple[TokenFile, Mask | None]]:
-    def report(error: TokenFileError) -> None:
-        kind = "manifest" if isinstance(error, UnfinishedFolderError) else "paths"
-        problems.append(Problem(kind, None, str(error)))
+def _kind_of(error: PipelineDataError, default: str) -> str:
+    if isinstance(error, ManifestError):
+        return "manifest"
+    return {"missing_masks": "mask", "short_table": "index"}.get(
+        getattr(error, "word", ""), default
+    )
 
-    def open_one(listed: Listed) -> tuple[TokenFile | None, Mask | None, list[Problem]]:
-        (path, _, mask_path), file, mask, faults = listed, None, None, list[Problem]()
+
+def _open(files: SourceFiles, problems: list[Problem]) -> list[Opened]:
+    def open_one(listed: Listed) -> tuple[Opened | None, list[Problem]]:
+        (path, pattern, mask_path), own, faults = listed, None, list[Problem]()
         with _noting(faults, "format", path):
-            file = TokenFile.found(files.store_of(path), path, files.source.dtype)
-        with _noting(faults, "mask", mask_path):
-            if file and mask_path:
-                mask = open_mask(files.store_of(mask_path), mask_path, file)
+            own = Opened(files.open_tokens(path), None, pattern, None, None)
+        with _noting(faults, "mask" if mask_path else "manifest", mask_path or path):
+            own = own and files.complete(own.file, listed)
         advance(1)
-        return file, mask, faults
+        return own, faults
 
-    found = files.training(report) + files.held_out(report)
-    with progress(len(found), "file") as advance:
-        results = in_parallel(open_one, found)
-    opened, by_pattern = {}, dict[str, list[TokenFile]]()
-    for listed, (file, mask, faults) in zip(found, results, strict=True):
-        problems += faults
-        if file:
-            opened[listed.path] = file, mask
-            by_pattern.setdefault(listed.pattern, []).append(file)
-    for pattern, own in by_pattern.items():
+    lists = files.training(), files.held_out()
+    with progress(sum(map(len, lists)), "file") as advance:
+        results = [in_parallel(open_one, own) for own in lists]
+    opened: dict[str, Opened] = {}
+    for result in results:
+        problems += [fault for _, faults in result for fault in faults]
+        sound = [own for own, _ in result if own]
+        with _noting(problems, "index"):
+            sound = files.without_blanks(sound)
         with _noting(problems, "paths"):
-            refuse_mixed_formats(pattern, own)
+            files.check_set(sound)
+        opened |= {os.fspath(own.file): own for own in sound}
     with _noting(problems, "dtype"):
-        refuse_unused_dtype([file for file, _ in opened.values()], files.source.dtype)
+        refuse_unused_dtype([own.file for own in opened.values()], files.source.dtype)
     return list(opened.values())
-
-
-def _manifests(files: list[TokenFile], problems: list[Problem]) -> dict[str, Manifest]:
-    """For each file that `tokenize` wrote, its manifest."""
-    manifests: dict[str, Manifest] = {}
-    for folder, store in {os.path.dirname(file): file.stored.store for file in files}.items():
-        with _noting(problems, "manifest"):
-            if manifest := Manifest.fetch(store, folder):
-                manifests |= dict.fromkeys(manifest.shard_paths(folder), manifest)
-    return manifests
 
 
 def _expectations(
@@ -184,7 +186,22 @@ def _scan(job: _Job, advance: Advance) -> list[Problem]:
     if job.mask:
         with _noting(problems, "mask", job.mask.stored.path):
             scan_mask(job.file, job.mask, job.blocks)
+    if job.full and job.shard:
+        with _noting(problems, "checksum", path):
+            _compare_checksums(job, job.shard.entry.get("crc32", {}))
     return problems
+
+
+def _compare_checksums(job: _Job, recorded: dict[str, int]) -> None:
+    prefix = os.fspath(job.file).removesuffix(".bin")
+    paths = {".bin": prefix + ".bin", ".idx": prefix + ".idx"}
+    if job.mask and job.mask.stored.path.endswith(".bin.loss"):
+        paths[".bin.loss"] = job.mask.stored.path
+    for ending, path in paths.items():
+        if ending in recorded and checksum(job.files.store_of(path), path) != recorded[ending]:
+            raise TokenFileError(
+                f"{path} is not as `tokenize` wrote it: its checksum differs. Copy it again."
+            )
 
 
 def _checked_ends(job: _Job) -> DocumentEnds | None:

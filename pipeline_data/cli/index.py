@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from .. import _checks
 from ..errors import TokenFileError
-from ..formats.file_lists import Listed
 from ..formats.scanning import Scan
 from ..formats.side_indexes import SideIndex
+from ..formats.token_file import TokenFile
 from ..storage.store import Store
 from ..storage.survey import Surveys
 from ..storage.threads import in_parallel
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     surveys, jobs, num_files = Surveys(), dict[str, _Job](), 0
     for source in recipe.sources:
         if source.name in (arguments.source or names):
-            found = _work_of(SourceFiles(source, recipe.delimiters, surveys))
+            found = _work_of(SourceFiles(source, recipe.delimiters, surveys, recipe.allow))
             jobs |= {job.side.path: job for job in found if job}
             num_files += len(found)
     total = sum(job.scan.file.num_tokens for job in jobs.values())
@@ -57,8 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _work_of(files: SourceFiles) -> list[_Job | None]:
     """For each file, None if it has an index of its own or a sound side file."""
 
-    def work(listed: Listed) -> _Job | None:
-        file = files.open(listed).file
+    def work(file: TokenFile) -> _Job | None:
         scan = files.own_ends_or_scan(file)
         if scan is None:
             raise CommandError(
@@ -74,7 +73,8 @@ def _work_of(files: SourceFiles) -> list[_Job | None]:
                 return None
         return _Job(side, scan, store.store)
 
-    return in_parallel(work, files.training() + files.held_out())
+    opened = in_parallel(files.open, files.training() + files.held_out())
+    return in_parallel(work, [own.file for own in files.without_blanks(opened)])
 
 
 def _write(job: _Job, advance: Callable[[int], object]) -> int:

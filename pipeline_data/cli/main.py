@@ -96,6 +96,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
     )
     parser.epilog = "Example: %(prog)s corpus/recipe.toml --full"
     add = parser.add_argument
+    add("--allow", action="append", default=[], metavar="WORD", help="as allow in a recipe")
     add(
         "targets",
         nargs="+",

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..formats.dtypes import ID_LIMIT
+from ..formats.manifest import TOKENIZER_NAME, Manifest
 from ..formats.token_file import TokenFile
 from ..storage.paths import read_whole
 from ..storage.store import Store
@@ -22,7 +23,6 @@ from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
 from .console import CommandError, Report, counted, note, print_report, table
 from .hugging_face import Tokenizer
-from .manifest import TOKENIZER_NAME, Manifest
 from .vocabulary import LearnedVocabulary, Vocabulary, load_vocabulary
 
 

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..adapters.text import MAX_LINE_BYTES
+from ..formats.manifest import MANIFEST_NAME, TOKENIZER_NAME, Manifest
 from ..storage.atomic import write_text
 from ..storage.paths import local
 from ..tokens.writer import smallest_dtype
 from .console import CommandError, counted, progress, say
-from .manifest import MANIFEST_NAME, TOKENIZER_NAME, Manifest
 from .tokenizing.converter import Converter
 from .tokenizing.inputs import find_sources
 from .tokenizing.kinds import choose_converter

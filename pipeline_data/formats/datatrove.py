@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from ..errors import TokenFileError
+from ..storage.survey import Survey
 from .layout import Candidate, Layout, check_size, open_candidate
 
 # The tokenizer's name, then "|2" or "|4" for the bytes of a token; on the next line, their number.
@@ -16,9 +17,7 @@ def parse(candidate: Candidate) -> Layout | None:
     if not path.endswith(".ds"):
         return None
     if store.kind(side_file := path + ".metadata"):
-        with open_candidate(store, side_file) as metadata:
-            match = _METADATA.match(metadata.head)
-        if not match:
+        if not (match := _METADATA.match(_metadata(store, side_file))):
             raise TokenFileError(
                 f"{side_file} must hold `tokenizer|2` or `tokenizer|4`, then a line with the "
                 "number of tokens. It is damaged: copy it again."
@@ -32,3 +31,19 @@ def parse(candidate: Candidate) -> Layout | None:
         return None
     layout = Layout("datatrove", np.dtype(f"<u{item_bytes}"), 0, num_tokens)
     return check_size(candidate, layout, side_file)
+
+
+def tokenizer_name(store: Survey, path: str) -> str | None:
+    if not store.kind(side_file := path + ".metadata"):
+        return None
+    line = _metadata(store, side_file).decode("utf-8-sig", "replace").partition("\n")[0].strip()
+    name = re.sub(r"\|[24]$", "", line)
+    return None if name in ("", "Unknown Tokenizer") else name
+
+
+def _metadata(store: Survey, path: str) -> bytes:
+    def head() -> bytes:
+        with open_candidate(store, path) as metadata:
+            return metadata.head
+
+    return store.remember(path, head)

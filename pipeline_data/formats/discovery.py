@@ -1,22 +1,23 @@
 """From a file, a Megatron prefix, a folder or a glob to the token files that it names."""
 
 import glob
-import json
 import re
-import warnings
-from collections.abc import Callable, Collection, Iterator
-from posixpath import basename, dirname, join
+from collections.abc import Collection, Iterator
+from posixpath import basename
 
+from .._allow import Report, doubt, raise_error
 from ..errors import TokenFileError
-from ..storage.paths import read_whole, sort_key
+from ..storage.paths import sort_key
 from ..storage.search import Search
 from ..storage.store import Kind, Store
 from ..storage.survey import Survey
 from .mask_names import is_mask
+from .shards import incomplete_folders
 
 _PASSED_OVER_ENDINGS = (
     *(".idx", ".index", ".metadata", ".loss", ".ends"),
     *(".json", ".md", ".txt", ".toml", ".yaml", ".yml", ".csv.gz"),
+    *(".jinja", ".j2", ".model", ".tiktoken", ".py", ".log"),
     *("_idx.npy", "_index.npy"),
 )
 _PASSED_OVER_NAMES = {"meta.pkl", "_success", "readme", "license", "thumbs.db", "desktop.ini"}
@@ -25,12 +26,6 @@ _MEGATRON_CACHE = re.compile(
     r"|_(doc|sample|shuffle)_idx\.npy$"
 )
 _HELD_OUT_WORDS = {"val", "valid", "validation", "test"}
-
-Report = Callable[[TokenFileError], None]
-
-
-class UnfinishedFolderError(TokenFileError):
-    """`tokenize` has not finished a folder."""
 
 
 def data_path(store: Store, path: str) -> str:
@@ -47,10 +42,6 @@ def data_path(store: Store, path: str) -> str:
     if kind and not kind_of(data):
         raise _lone_index_error(path, data)
     return data
-
-
-def raise_error(error: TokenFileError) -> None:
-    raise error
 
 
 def find_token_files(store: Survey, pattern: str, report: Report = raise_error) -> list[str]:
@@ -74,9 +65,9 @@ def find_token_files(store: Survey, pattern: str, report: Report = raise_error) 
     else:
         candidates = search.files(pattern) | _matching_prefixes(store, search, pattern)
     paths = sorted(filter(_may_hold_tokens, candidates), key=sort_key)
-    for error in (*_unfinished_folders(store, candidates), *_lone_indexes(store, candidates)):
+    faults = [*incomplete_folders(store, pattern, candidates), *_lone_indexes(store, candidates)]
+    for error in (*faults, *_passed_arrays(pattern, candidates)):
         report(error)
-    _warn_of_passed_arrays(pattern, candidates)
     if not paths:
         passed = (
             f" (only side files and companions, such as {min(candidates)})" if candidates else ""
@@ -103,30 +94,14 @@ def find_mask_files(store: Survey, pattern: str) -> list[str]:
     return find_token_files(store, pattern)
 
 
-def _warn_of_passed_arrays(pattern: str, candidates: Collection[str]) -> None:
+def _passed_arrays(pattern: str, candidates: Collection[str]) -> Iterator[TokenFileError]:
     for path in sorted(candidates):
         if path.lower().endswith(("_idx.npy", "_index.npy")) and not _MEGATRON_CACHE.search(path):
-            warnings.warn(
+            yield doubt(
+                "missing_files",
                 f"{pattern} leaves out {path}, because its name is like that of an index. If it "
-                "holds tokens, name it in paths as well. Otherwise narrow the pattern.",
-                stacklevel=1,
+                "holds tokens, name each file in a list. Otherwise narrow the pattern.",
             )
-
-
-def _unfinished_folders(store: Store, candidates: Collection[str]) -> Iterator[TokenFileError]:
-    written = (p for p in candidates if re.match(r"shard-\d+\.|tokenize\.json$", basename(p)))
-    for folder in sorted(set(map(dirname, written))):
-        if store.kind(manifest := join(folder, "tokenize.json")) is Kind.FILE:
-            text = read_whole(store, manifest)
-            try:
-                if json.loads(text)["finished"] is not False:
-                    continue
-                fault = (
-                    f"`tokenize` has not finished {folder}. Run it again: it goes on from there."
-                )
-            except (ValueError, LookupError, TypeError, RecursionError):
-                fault = f"{manifest} is damaged, so {folder} may be incomplete. Copy it again."
-            yield UnfinishedFolderError(f"{fault} To train on what is there, move {manifest} away.")
 
 
 def _matching_prefixes(store: Store, search: Search, pattern: str) -> dict[str, Kind]:

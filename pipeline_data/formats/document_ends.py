@@ -81,6 +81,10 @@ class DocumentEnds(NamedTuple):
             number = self._count_up_to(read, token)
             return int(self._read(read, number - 1, 1)[0]) if number else 0
 
+    def first(self, count: int) -> Ends:
+        with self._opened() as read:
+            return self._read(read, 0, min(count, self.num_ends))
+
     def between(self, start: int, stop: int) -> Ends:
         """Those above `start` and below `stop`."""
         with self._opened() as read:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from .. import _checks
 from ..errors import TokenFileError
 
 ID_LIMIT = 2**32  # every token id is below this
@@ -38,7 +39,8 @@ def token_dtype(dtype: DTypeLike) -> np.dtype[Any]:
             parsed = np.dtype(name)
     if parsed is None or parsed.kind not in "iu":
         raise TokenFileError(
-            f'dtype must be an integer type, such as "uint16" or "uint32", not {dtype!r}.'
+            'dtype must be an integer type, such as "uint16" or "uint32", not '
+            f"{_checks.shown(dtype)}."
         )
     return parsed
 

@@ -1,17 +1,18 @@
 """From a source's patterns to its token files in order, each with the name of its loss mask."""
 
 import re
-import warnings
 from collections.abc import Callable, Sequence
-from posixpath import basename, dirname
+from posixpath import basename
 from typing import NamedTuple
 
+from .._allow import Report, doubt, raise_error
 from ..errors import TokenFileError
 from ..storage.paths import sort_key
 from ..storage.survey import Survey
 from ..storage.threads import in_parallel
 from . import mask_names
-from .discovery import Report, find_mask_files, find_token_files, raise_error
+from .discovery import find_mask_files, find_token_files
+from .shards import shard_of
 
 StoreOf = Callable[[str], Survey]
 
@@ -46,7 +47,7 @@ def list_files(
             found = in_parallel(lambda own: find_mask_files(store_of(own), own), mask_patterns)
             files = _with_named_masks(files, [path for paths in found for path in paths])
         else:
-            files = _with_masks_beside(store_of, files, ignore_loss_mask)
+            files = _with_masks_beside(store_of, files, ignore_loss_mask, report)
     except TokenFileError as error:
         report(error)
         files = [file for file in files if not mask_names.is_mask(file.path)]
@@ -89,7 +90,9 @@ def _numbers_in(path: str) -> str:
     return " ".join(re.findall(r"\d+", basename(path)))
 
 
-def _with_masks_beside(store_of: StoreOf, files: list[Listed], ignore: bool) -> list[Listed]:
+def _with_masks_beside(
+    store_of: StoreOf, files: list[Listed], ignore: bool, report: Report
+) -> list[Listed]:
     paths = {file.path for file in files}
     tokens = [file for file in files if mask_names.tokens_of(file.path) not in paths]
     # GPT-NeoX's labels look like tokens. They are taken for such only if they are named exactly.
@@ -98,47 +101,41 @@ def _with_masks_beside(store_of: StoreOf, files: list[Listed], ignore: bool) -> 
         return [file for file in tokens if file not in labels]
     if labels:
         raise mask_names.mask_error(min(labels).path)
-
-    forbidden: list[str] = []
-
-    def with_mask(file: Listed) -> Listed:
-        store, partner = store_of(file.path), mask_names.mask_of(file.path)
-        if partner in paths:
-            return file._replace(mask_path=partner)
-        if store.has_file(file.path + ".loss"):
-            return file._replace(mask_path=file.path + ".loss")
-        # Tokens that are forbidden too get an error when they are opened, which says enough.
-        if store.is_forbidden(file.path + ".loss") and store.has_file(file.path):
-            forbidden.append(file.path + ".loss")
-        if partner and store.kind(partner):
-            warnings.warn(
-                f"{file.path} has the loss mask {partner} beside it, which is not applied, so "
-                "every token is trained on. Name it in loss_mask_paths, or set ignore_loss_mask.",
-                stacklevel=1,
-            )
-        return file
-
-    tokens = in_parallel(with_mask, tokens)
-    _refuse_lost_masks(tokens)
-    if forbidden:
-        warnings.warn(
-            f"The server does not say whether there is a loss mask {min(forbidden)}, so every "
-            "token is trained on. If there is one, get permission to read it, or sign its URL "
-            "too. If there is none, set ignore_loss_mask.",
-            stacklevel=1,
-        )
+    masks = in_parallel(lambda file: mask_beside(store_of(file.path), file.path, report), tokens)
+    tokens = [file._replace(mask_path=mask) for file, mask in zip(tokens, masks, strict=True)]
+    _report_lost_masks(tokens, report)
     return tokens
+
+
+def mask_beside(store: Survey, path: str, report: Report) -> str | None:
+    """The mask beside a token file, or beside what it is a link to."""
+    names = [mask for name in store.names_of(path) for mask in mask_names.masks_of(name)]
+    if found := next(filter(store.has_side_file, names), None):
+        return found
+    # Tokens that are forbidden too get an error when they are opened, which says enough.
+    if store.is_forbidden(names[0]) and store.has_file(path) and not shard_of(store, path):
+        report(
+            doubt(
+                "missing_masks",
+                f"The server does not say whether there is a loss mask {names[0]}. If there is "
+                "one, get permission to read it, or name its signed URL in loss_mask_paths. If "
+                "there is none, set ignore_loss_mask.",
+            )
+        )
+    return None
 
 
 def _is_named(file: Listed) -> bool:
     return file.pattern.removesuffix(".bin").removesuffix(".idx") + ".bin" == file.path
 
 
-def _refuse_lost_masks(files: list[Listed]) -> None:
-    masked = {(file.pattern, dirname(file.path)): file for file in files if file.mask_path}
+def _report_lost_masks(files: list[Listed], report: Report) -> None:
+    masked = {file.pattern: file for file in files if file.mask_path}
     for file in files:
-        if not file.mask_path and (other := masked.get((file.pattern, dirname(file.path)))):
-            raise TokenFileError(
+        if not file.mask_path and (other := masked.get(file.pattern)):
+            message = (
                 f"{other.path} has a loss mask, but {file.path} has none. If it was lost, copy it "
                 "again. Otherwise name the files with and without masks apart, in a list."
             )
+            return report(doubt("missing_masks", message))
+    return None

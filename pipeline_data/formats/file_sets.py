@@ -1,24 +1,38 @@
 """Refuses sets of files that would be trained on wrongly."""
 
 import os
-import warnings
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .._allow import Report, doubt
 from ..errors import TokenFileError
 from ..storage.threads import in_parallel
-from .dtypes import wider_dtype
+from . import copies, dtypes
+from .stored import sample_ranges
 from .token_file import TokenFile, refuse_other_dtype
 
+_SAMPLE_TOKENS = 4096
+_FEWEST_ZEROS = 256
 
-def refuse_repeats(files: Sequence[TokenFile]) -> None:
-    if repeats := same_files(files):
-        names = dict.fromkeys(os.fspath(files[index]) for index in repeats[0])
-        raise TokenFileError(
-            f"{' alias '.join(names)} is named twice, so its windows would come twice in a pass. "
-            "Name it once; to see it more often, make it a source with a weight of its own."
+
+def refuse_repeats(files: Sequence[TokenFile], *, may_be_copies: bool) -> None:
+    cure = "To see it more often, make it a source with a weight of its own."
+    for path, count in Counter(map(os.fspath, files)).items():
+        if count > 1:
+            raise TokenFileError(
+                f"{path} is named twice, so its windows would come twice in a pass. Name it once. "
+                f"{cure}"
+            )
+    groups = [] if may_be_copies else copies.same_starts(files)
+    firsts = in_parallel(lambda group: next(copies.copies(group), None), groups)
+    if pair := next(filter(None, firsts), None):
+        raise doubt(
+            "same_tokens",
+            f"{copies.in_words(*pair)}, so they would come twice in a pass. Narrow the paths to "
+            f"one of them, and of Megatron's --partitions to the merged file. {cure}",
         )
 
 
@@ -46,16 +60,38 @@ def refuse_mixed_formats(pattern: str, files: Sequence[TokenFile]) -> None:
             )
 
 
-def warn_of_unnamed_mask(files: Sequence[TokenFile]) -> None:
+def report_unnamed_mask(files: Sequence[TokenFile], report: Report) -> None:
     wide = {file.num_tokens: file for file in files if file.dtype.itemsize > 1}
     for file in files:
-        if file.dtype.itemsize == 1 and (other := wide.get(file.num_tokens)):
-            warnings.warn(
-                f"{file.path} is trained on as tokens, but has one byte for each token of "
-                f"{other.path}. If it is a loss mask, name it in loss_mask_paths.",
-                stacklevel=1,
+        other = wide.get(file.num_tokens) if file.dtype.itemsize == 1 else None
+        if (
+            other
+            and file.num_tokens
+            and file.read(0, min(file.num_tokens, _SAMPLE_TOKENS)).max() < 2
+        ):
+            message = (
+                f"{file.path} would be trained on as tokens, but has a 0 or a 1 for each token of "
+                f"{other.path}. If it is a loss mask, name it in loss_mask_paths."
             )
-            return
+            report(doubt("missing_masks", message))
+
+
+def _num_last_zeros(file: TokenFile) -> int:
+    """How many of its last tokens were looked at, if they are many and all 0. Otherwise 0."""
+    count = min(file.num_tokens, _SAMPLE_TOKENS)
+    is_suspect = count >= _FEWEST_ZEROS
+    return count if is_suspect and not file.read(file.num_tokens - count, count).any() else 0
+
+
+def report_zeros(files: Sequence[TokenFile], report: Report) -> None:
+    suspects = [file for file in files if file.ends_in_zeros]
+    for file, count in zip(suspects, in_parallel(_num_last_zeros, suspects), strict=True):
+        if count:
+            message = (
+                f"The last {count:,} tokens of {file.path} are all 0. Its writer or its copy has "
+                "not finished: write or copy it again, or leave it out."
+            )
+            report(doubt("zeros", message))
 
 
 def _extension(file: TokenFile) -> str:
@@ -64,49 +100,38 @@ def _extension(file: TokenFile) -> str:
     return extension if extension[1:].isalpha() else ""
 
 
-def check_declared_dtype(files: Sequence[TokenFile], delimiters: Sequence[int]) -> None:
-    """A headerless file's dtype is refused only on proof. What merely looks odd is a warning."""
-    headerless = [file for file in files if file.format == "raw"]
-    for file in headerless:
-        if (delimiter := max(delimiters, default=0)) >= 256**file.dtype.itemsize:
+def check_dtypes(files: Sequence[TokenFile], delimiters: Sequence[int], report: Report) -> None:
+    largest = max(delimiters, default=0)
+    limits = {dtype: np.iinfo(dtype).max for dtype in {file.dtype for file in files}}
+    for file in files:
+        if file.format == "raw" and largest >= 256**file.dtype.itemsize:
             raise TokenFileError(
                 f"{file.path} is read as {file.dtype.name}, which cannot hold the delimiter "
-                f'{delimiter:,}. Pass dtype="{wider_dtype(file.dtype)}", or the delimiter of its '
-                "own tokenizer."
+                f'{largest:,}. Pass dtype="{dtypes.wider_dtype(file.dtype)}", or the delimiter of '
+                "its own tokenizer."
             )
-    largest = max(delimiters, default=0)
-    if narrow := [file for file in files if largest > np.iinfo(file.dtype).max]:
-        warnings.warn(
-            f"{narrow[0].path} is {narrow[0].dtype.name}, which cannot hold the delimiter "
-            f"{largest:,}. Check that the recipe's delimiter is of this file's tokenizer.",
-            stacklevel=1,
-        )
-    for file in headerless:
-        if not (suspicion := file.suspicion):
-            continue
-        sign = f"In {file.path}, read as {file.dtype.name}, {suspicion.sign}"
-        if suspicion.repeated_id not in delimiters:
-            cure = "If its first tokens really are like that, all is well."
-            sign += f', so it may need dtype="{suspicion.likely_dtype}". {cure}'
-        elif suspicion.repeated_id == 0:
-            sign += f". Either each document is one token, or it is {suspicion.likely_dtype}."
-        else:
-            continue
-        warnings.warn(f"{sign} `python -m pipeline_data check` looks further.", stacklevel=1)
-        return
+        if largest > limits[file.dtype]:
+            message = (
+                f"{file.path} is {file.dtype.name}, which cannot hold the delimiter {largest:,}. "
+                "Give the recipe the delimiter of this file's tokenizer."
+            )
+            report(doubt("wrong_delimiter", message))
+        # Where every document is one token, every other id is the delimiter.
+        if (found := _suspicion(file)) and not (
+            found.repeated_id and found.repeated_id in delimiters
+        ):
+            message = (
+                f"In {file.path}, read as {file.dtype.name}, {found.sign}. Pass "
+                f'dtype="{found.likely_dtype}".'
+            )
+            report(doubt("wrong_dtype", message))
 
 
-def same_files(files: Sequence[TokenFile]) -> list[list[int]]:
-    """The groups of indices whose entries are one file on disk, under whichever names."""
-    alike: dict[tuple[int, bytes], list[int]] = {}
-    for index, file in enumerate(files):
-        alike.setdefault((file.num_tokens, file.digest), []).append(index)
-    # Only these are worth a request to the store.
-    suspects = [index for indices in alike.values() if len(indices) > 1 for index in indices]
-    identities = in_parallel(
-        lambda i: files[i].stored.store.identity(files[i].stored.path), suspects
-    )
-    same: dict[Hashable, list[int]] = {}
-    for index, identity in zip(suspects, identities, strict=True):
-        same.setdefault(identity, []).append(index)
-    return [indices for indices in same.values() if len(indices) > 1]
+def _suspicion(file: TokenFile) -> dtypes.Suspicion | None:
+    """The one that its start has raised, if its middle and its end bear that out."""
+    if not file.suspicion:
+        return None
+    pairs = sample_ranges(file.num_tokens // 2, _SAMPLE_TOKENS // 2)
+    with file.stored.opened() as read:
+        parts = [read(*file.stored.range_of(2 * part.start, 2 * len(part))) for part in pairs]
+    return dtypes.suspect(np.frombuffer(b"".join(parts), file.dtype))

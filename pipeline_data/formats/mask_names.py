@@ -22,15 +22,30 @@ def is_neox_labels(path: str) -> bool:
 
 def tokens_of(mask_path: str) -> str | None:
     """`token_ids_part_0.npy` for `labels_mask_part_0.npy`."""
+    if not mask_path.endswith(".npy"):
+        return None
     name, count = _PAIRED_MASK.subn(lambda word: _WORDS[word[0]], basename(mask_path))
     return join(dirname(mask_path), name) if count else None
 
 
-def mask_of(token_path: str) -> str | None:
+def _paired_mask_of(token_path: str) -> str | None:
     """The reverse of `tokens_of`."""
     masks = {tokens: mask for mask, tokens in _WORDS.items()}
     name, count = _PAIRED_TOKENS.subn(lambda word: masks[word[0]], basename(token_path))
     return join(dirname(token_path), name) if count else None
+
+
+def masks_of(token_path: str) -> list[str]:
+    """The names that the mask of a file may have, beside it."""
+    names = [token_path + ".loss"]
+    if token_path.endswith(".npy") and (paired := _paired_mask_of(token_path)):
+        names.append(paired)
+    if token_path.endswith("_document.bin") and not is_neox_labels(token_path):
+        stem = token_path.removesuffix("_document.bin")
+        names += dict.fromkeys(
+            f"{s}_label_document.bin" for s in (stem, stem.removesuffix("_text"))
+        )
+    return names
 
 
 def refuse_mask(path: str) -> None:

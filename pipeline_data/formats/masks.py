@@ -1,15 +1,21 @@
 """Loss masks: one value for each token of a file, which says whether it may be a target."""
 
 import hashlib
+import os
+from functools import partial
+from posixpath import dirname, join
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._allow import Report, doubt
 from ..errors import TokenFileError
+from ..storage.store import Kind
 from ..storage.survey import Survey
 from . import megatron, npy
 from .layout import Candidate, Layout, open_candidate
+from .shards import Shard
 from .stored import Stored, read_sample, sample_ranges
 from .token_file import TokenFile
 
@@ -36,6 +42,35 @@ def open_mask(store: Survey, path: str, tokens: TokenFile) -> Mask:
         first = sample_ranges(layout.num_tokens, _SAMPLE_TOKENS)[0]
         check_labels(mask, tokens, 0, sample[: len(first)], tokens.read(0, len(first)))
     return mask
+
+
+def report_lost_mask(store: Survey, tokens: TokenFile, shard: Shard | None, report: Report) -> None:
+    """For a file without a mask: whether it once had one."""
+    path = os.fspath(tokens)
+    if shard and shard.has_mask:
+        fault = f"`tokenize` wrote one, {shard.entry['name']}.bin.loss"
+    elif orphan := _orphan_of(store, path, tokens.num_tokens):
+        fault = f"{orphan} has its size, and no tokens of its own"
+    else:
+        return
+    message = f"{path} has no loss mask, so its prompts would be trained on. But {fault}."
+    report(doubt("missing_masks", f"{message} Copy that to {path}.loss."))
+
+
+def _orphan_of(store: Survey, path: str, num_tokens: int) -> str | None:
+    def orphans(folder: str) -> dict[int, str]:
+        names, found = store.names_in(folder) or (), {}
+        for name in names:
+            is_orphan = name.endswith(".loss") and name.removesuffix(".loss") not in names
+            if is_orphan and store.kind(mask := join(folder, name)) is Kind.FILE:
+                with store.open(mask) as file:
+                    found[file.size_bytes] = mask
+        return found
+
+    for folder in map(dirname, store.names_of(path)):
+        if found := store.remember(("orphans", folder), partial(orphans, folder)).get(num_tokens):
+            return found
+    return None
 
 
 def check_labels(

@@ -5,7 +5,6 @@ import gzip
 import io
 import itertools
 import os
-import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from posixpath import splitext
@@ -13,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._allow import Report, doubt, raise_error
 from ..errors import TokenFileError
-from ..storage.store import Kind
 from ..storage.survey import Survey
 from . import megatron
 from .document_ends import Delimiters, DocumentEnds, Ends, damage_error
@@ -33,6 +32,7 @@ class Scan(NamedTuple):
     file: TokenFile
     origin: str  # the file that is read
     delimiters: Delimiters | None  # if that is the token file itself
+    report: Report = raise_error
 
     @property
     def num_bytes(self) -> int:
@@ -60,11 +60,8 @@ class Scan(NamedTuple):
                 raise TokenFileError(
                     f"{short} of {self.file.path}. Copy it again, or move it away."
                 )
-            warnings.warn(
-                f"{short} of {self.file.path}, so the rest is taken for one document. If that is "
-                "not meant, copy it again.",
-                stacklevel=1,
-            )
+            effect = "so the rest would be taken for one document. Copy it again, or move it away."
+            self.report(doubt("short_table", f"{short} of {self.file.path}, {effect}"))
         advance(self.file.num_tokens - last)
 
     def run(self) -> DocumentEnds:
@@ -72,14 +69,24 @@ class Scan(NamedTuple):
         return DocumentEnds.in_memory(self.origin, self.file.num_tokens, ends, self.delimiters)
 
 
-def scan_of(store: Survey, file: TokenFile, delimiters: Delimiters) -> Scan | None:
+def scan_of(store: Survey, file: TokenFile, delimiters: Delimiters, report: Report) -> Scan | None:
     """For a file for which `own_ends` has none. None if nothing tells its documents apart."""
     path = os.fspath(file)
     if file.format == "megatron":
-        return Scan(store, file, megatron.index_path_of(path), None)
-    if store.kind(table := splitext(path)[0] + ".csv.gz") in (Kind.FILE, Kind.OTHER):
-        return Scan(store, file, table, None)
+        return Scan(store, file, megatron.index_path_of(path), None, report)
+    if table := _table_of(store, file):
+        return Scan(store, file, table, None, report)
     return Scan(store, file, path, delimiters) if delimiters.ids else None
+
+
+def has_empty_table(store: Survey, file: TokenFile) -> bool:
+    table = _table_of(store, file)
+    return bool(table) and next(_by_table(store, file, str(table)), None) is None
+
+
+def _table_of(store: Survey, file: TokenFile) -> str | None:
+    table = splitext(file)[0] + ".csv.gz"
+    return table if store.has_side_file(table) else None
 
 
 def _by_delimiters(file: TokenFile, delimiters: Delimiters) -> Iterator[Ends]:

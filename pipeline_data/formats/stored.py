@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from .._allow import doubt
 from .._native import kernels
 from ..errors import TokenFileError
 from ..storage.local import LocalStore
@@ -29,13 +30,19 @@ class Stored(NamedTuple):
     version: Hashable
     head_bytes: int  # of the first `HEAD_ITEMS`, which `head_checksum` covers
     head_checksum: int
+    tail_checksum: int  # of as many last items
     layout: Layout
 
     @classmethod
-    def of(cls, candidate: Candidate, layout: Layout) -> Self:
-        head, file = first_items(candidate, layout), candidate.file
-        facts = file.size_bytes, file.version, len(head), kernels.checksum(head), layout
-        return cls(candidate.store.store, candidate.path, *facts)
+    def of(cls, candidate: Candidate, layout: Layout, tail: bytes | None = None) -> Self:
+        """`tail` is its `last_items`, if they have been read. A remote file has an ETag instead."""
+        head, file, store = first_items(candidate, layout), candidate.file, candidate.store.store
+        if tail is None:
+            tail = last_items(candidate.read, layout) if isinstance(store, LocalStore) else b""
+        checksums = kernels.checksum(head), kernels.checksum(tail)
+        return cls(
+            store, candidate.path, file.size_bytes, file.version, len(head), *checksums, layout
+        )
 
     @property
     def is_remote(self) -> bool:
@@ -81,8 +88,19 @@ class Stored(NamedTuple):
             != self.head_checksum
         ):
             change = "has been replaced: it no longer starts as it did"
-        else:
+        elif file.version == self.version:
             return
+        elif kernels.checksum(last_items(file.read, self.layout)) != self.tail_checksum:
+            change = "has been replaced: it no longer ends as it did"
+        elif self.store.accepts_touched or self.store.is_untouched(self.version, file.version):
+            return
+        else:
+            raise doubt(
+                "touched_files",
+                f"{self.path} has been written to since the stream was made. See that it has its "
+                "old content, and resume from the last checkpoint. Some sites touch files, to keep "
+                "them from being purged.",
+            )
         raise TokenFileError(
             f"{self.path} {change}. Restore it, and resume from the last checkpoint."
         )
@@ -92,6 +110,11 @@ def first_items(candidate: Candidate, layout: Layout) -> bytes:
     return candidate.read(
         layout.header_bytes, min(layout.num_tokens, HEAD_ITEMS) * layout.dtype.itemsize
     )
+
+
+def last_items(read: ReadBytes, layout: Layout) -> bytes:
+    count = min(layout.num_tokens, HEAD_ITEMS)
+    return read(layout.byte_of(layout.num_tokens - count), count * layout.dtype.itemsize)
 
 
 def sample_ranges(length: int, size: int) -> list[range]:

@@ -17,7 +17,7 @@ from . import datatrove, dtypes, llmc, megatron, npy, raw
 from .discovery import data_path
 from .layout import Candidate, Layout, open_candidate
 from .mask_names import refuse_mask
-from .stored import Stored, first_items
+from .stored import Stored, first_items, last_items
 
 # Each returns None for a file of another format. A file that none of them knows is headerless.
 _PARSERS = (megatron.parse, llmc.parse, npy.parse, datatrove.parse)
@@ -37,7 +37,8 @@ class TokenFile:
         format: "megatron", "llmc", "npy", "datatrove" or "raw".
         dtype: The type of the ids in the file.
         num_tokens: How many ids it holds.
-        stored, digest, suspicion: For the package's own use. They may change in any release.
+        stored, digest, tail_digest, edges, ends_in_zeros, suspicion: For the package's own use.
+            They may change in any release.
 
     Example:
         >>> np.save("tokens.npy", np.arange(100, dtype=np.uint16))
@@ -73,11 +74,18 @@ class TokenFile:
         refuse_mask(path)
         with open_candidate(store, path) as candidate:
             layout = _layout_of(candidate, dtype)
-            self.stored = Stored.of(candidate, layout)
-            ids = np.frombuffer(first_items(candidate, layout), layout.dtype)
-        # States hold this. It covers ids, not bytes, so that a corpus may change its dtype.
-        self.digest = hashlib.blake2b(ids.astype("<i8").tobytes(), digest_size=8).digest()
-        self.suspicion = dtypes.suspect(ids) if layout.format == "raw" else None
+            head, tail = first_items(candidate, layout), last_items(candidate.read, layout)
+            self.stored = Stored.of(candidate, layout, tail)
+        ids = np.frombuffer(head + tail, layout.dtype).astype("<i8")
+        # States hold these. They cover ids, not bytes, so that a corpus may change its dtype.
+        data, half = ids.tobytes(), ids.nbytes // 2
+        self.digest, self.tail_digest = _digest(data[:half]), _digest(data[half:])
+        self.edges = (ids.item(0), ids.item(-1)) if half else ()  # its first and its last id
+        self.ends_in_zeros = not any(tail)
+        self.suspicion = None
+        if layout.format == "raw":
+            count = len(candidate.head) // layout.dtype.itemsize
+            self.suspicion = dtypes.suspect(np.frombuffer(candidate.head, layout.dtype, count))
 
     @property
     def path(self) -> Any:
@@ -97,11 +105,14 @@ class TokenFile:
         return self.stored.layout.num_tokens
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """A flat tuple, because a stream's pickle may hold a million of these."""
-        return (*self.stored.layout, self.digest, self.suspicion, *self.stored[:-1])
+        """A flat tuple, because a stream's pickle may hold a million of these.
+
+        It leaves out what only the checks at the opening need.
+        """
+        return (*self.stored.layout, self.digest, self.tail_digest, *self.stored[:-1])
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.digest, self.suspicion = state[4:6]
+        self.digest, self.tail_digest = state[4:6]
         self.stored = Stored._make((*state[6:], Layout(*state[:4])))
 
     def __fspath__(self) -> str:
@@ -127,6 +138,10 @@ def refuse_other_dtype(file: TokenFile, declared: np.dtype[Any]) -> None:
             f"{file.path} is a {file.format} file of {file.dtype.name} tokens, but dtype is "
             f"{declared.name}. Leave dtype out: only headerless files need it."
         )
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=8).digest()
 
 
 def _layout_of(candidate: Candidate, declared: np.dtype[Any] | None) -> Layout:

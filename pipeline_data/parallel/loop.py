@@ -90,6 +90,7 @@ class Loop:
         steps: Callable[[Exchange | None], Steps],
         pipeline_claims: Claims | None = None,
         *,
+        claims: Claims | None = None,
         serves: bool = False,
         feeder: Prefetcher[Any] | None = None,
     ) -> None:
@@ -97,6 +98,7 @@ class Loop:
         self.check_usable()
         self.move(Stage.FAILED, self.state.step, self.state.snapshot)  # until it has started
         meeting = self._meeting_at_step("new", pipeline_claims or {})
+        meeting = meeting._replace(claims={**meeting.claims, **(claims or {})})
         self._pid = os.getpid()
         self._run = Run(
             self.settings,

@@ -289,11 +289,14 @@ class PipelineLoader(Loader):
         iteration = self._iteration
         left = self._steps_from(self._loop.state.step)
         again = self._steps_from(self.start_step) if iteration.repeats else range(0)
+        claims: dict[str, str] = {}
         for step in self._changes(left) + self._changes(again):
             self._reader.share(self.stream.batch_size(step))
             self._reader.maker_for(self.stream.seq_len_at(step))
             if self._reader.costs:
-                self._reader.costs.prepare(step)
+                digest = self._reader.costs.prepare(step)
+                if digest not in claims.values():
+                    claims[f"the ends to balance by from step {step:,} on"] = digest
             if isinstance(iteration.per_step, int):
                 self._check_per_step(step, iteration.per_step)
         steps: Iterable[int] = left
@@ -303,8 +306,8 @@ class PipelineLoader(Loader):
             steps = itertools.chain(left, itertools.chain.from_iterable(itertools.repeat(again)))
         serves = iteration.mode is Mode.SERVING
         load = self._reader.served_steps if serves else self._reader.steps
-        claims = {"repeat": iteration.repeats}
-        self._loop.start(partial(load, steps, self._loop.side_stream), claims, serves=serves)
+        run = partial(load, steps, self._loop.side_stream)
+        self._loop.start(run, {"repeat": iteration.repeats}, claims=claims, serves=serves)
 
     def _check_per_step(self, step: int, per_step: int) -> None:
         rows = self.stream.batch_size(step)

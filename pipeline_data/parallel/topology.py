@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -170,7 +169,7 @@ def _refuse_part_of_a_mesh(mesh: "DeviceMesh", same_data: tuple[str, ...]) -> No
         raise ValueError(
             f"This mesh has the dimensions {mesh.mesh_dim_names} of one with {sizes}, so the ranks "
             "of its other slices would get the same rows. Pass the whole mesh, or if that is "
-            "meant, pass its groups to Topology.from_groups."
+            "meant, name the other dimensions in same_data."
         )
 
 
@@ -185,10 +184,10 @@ def _check_axes(groups: list[tuple[str, dist.ProcessGroup]]) -> None:
             )
     covered = math.prod(len(ranks) for _, ranks in members)
     if covered < _world.size():
-        warnings.warn(
+        raise ValueError(
             f"These groups span {covered} of the world's {_world.size()} ranks, so other ranks get "
-            "the same rows as these. If that is meant, pass their group as same_data.",
-            stacklevel=3,
+            "the same rows as these. Pass the group that is missing. For ranks that are meant to "
+            "get the same rows, as under tensor parallelism, that is same_data."
         )
 
 

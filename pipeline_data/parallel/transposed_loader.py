@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import _accelerate, _checks, _states
+from .. import _accelerate, _allow, _checks, _states
 from ..errors import ExchangeError, StateError
 from . import inspection
 from .loader import Loader
@@ -43,6 +43,7 @@ class TransposedLoader(Loader):
         micro_batch_num: The micro-batches of a step, over all PP ranks.
         routes: For a field, the PP ranks that need it; -1 is the last. Others go to all.
         ownership, device, prefetch, timeout: As for `PipelineLoader`.
+        allow: As for a `Recipe`.
 
     Example:
         >>> own = [{"label": n} for n in range(5)]
@@ -61,7 +62,9 @@ class TransposedLoader(Loader):
         device: str | int | torch.device = "cpu",
         prefetch: int = 2,
         timeout: float = 600,
+        allow: str | Iterable[str] = (),
     ) -> None:
+        self._allows_copies = "same_micro_batches" in _allow.checked(allow)
         settings = Settings.checked(
             topology, ownership, device, prefetch, timeout, can_replicate=False
         )
@@ -158,6 +161,7 @@ class TransposedLoader(Loader):
             self.micro_batch_num,
             self.routes,
             loop.side_stream,
+            self._allows_copies,
         )
         loop.move(Stage.FAILED, step, self._pass.drawing.snapshot())
         claims = inspection.base_claims(self._source, "epoch")

@@ -3,13 +3,13 @@
 import contextlib
 import copy
 import itertools
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from .._allow import way_round
 from .._devices import SideStream
 from ..tokens.compact import Bytes
 from . import serialization
@@ -78,6 +78,7 @@ class Pass:
     micro_batch_num: int
     routes: dict[str, list[int]]
     side_stream: SideStream
+    allows_copies: bool
     epochs: list[int] | None = None  # of the iterable's samplers, at the pass's first step
     feeder: Prefetcher[_Drawn] | None = None
 
@@ -124,21 +125,21 @@ class Pass:
                 micro_batches = serialization.from_bytes(data, to_device)
                 by_number.update(zip(numbers, micro_batches, strict=True))
             self.side_stream.wait()
-        if step == self.first_step and tensors:
-            self._warn_of_copies(received)
+        if step == self.first_step and tensors and not self.allows_copies:
+            self._refuse_copies(received)
         micro_batches = [by_number[number] for number in range(self.micro_batch_num)]
         counts = exchange.traffic if exchange else {}
         return Loaded(micro_batches, tensors, counts, snapshot)
 
-    def _warn_of_copies(self, parts: list[Bytes]) -> None:
+    def _refuse_copies(self, parts: list[Bytes]) -> None:
         """Small parts are not compared under `routes`: a few labels may be equal by chance."""
         of_owners = parts[: self.micro_batch_num]
         telling = [part.tobytes() for part in of_owners if len(part) > 1024 or not self.routes]
         if len(set(telling)) < len(telling):
-            warnings.warn(
+            raise ValueError(
                 f"Two PP ranks have loaded the same micro-batches for step {self.first_step:,}. "
-                "Each must yield only its own: wrap the sampler in PPRankOwnedSampler.",
-                stacklevel=1,
+                "Each must yield only its own: wrap the sampler in PPRankOwnedSampler. "
+                + way_round("same_micro_batches")
             )
 
     def _next_drawn(self) -> _Drawn | None:

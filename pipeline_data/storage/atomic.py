@@ -3,12 +3,37 @@
 A file is written under a hidden name, synced to the disk, and then published by renaming it.
 """
 
+import contextlib
 import filecmp
 import os
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import TokenFileError
+
+LOCK_SECONDS = 60
+
+
+@contextlib.contextmanager
+def alone(path: Path) -> Iterator[None]:
+    """One process at a time. The lock is a folder, since cluster file systems may lack `flock`."""
+    lock, deadline = path.with_name(f".{path.name}.lock"), time.monotonic() + LOCK_SECONDS
+    while True:
+        with contextlib.suppress(FileExistsError):
+            lock.mkdir()
+            break
+        if time.monotonic() > deadline:
+            raise TokenFileError(
+                f"Another writer is publishing {path}. Give each writer a prefix of its own. If "
+                f"none is running, remove the folder {lock}."
+            )
+        time.sleep(0.02)
+    try:
+        yield
+    finally:
+        lock.rmdir()
 
 
 def write_text(path: Path, text: str, *, replace: bool = False) -> None:

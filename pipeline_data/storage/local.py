@@ -5,35 +5,52 @@ import difflib
 import errno
 import glob
 import os
+import socket
 import stat
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..errors import TokenFileError
 from .retries import RETRY_SECONDS, TRANSIENT_ERRORS, Backoff
 from .store import Kind, OpenFile
 
 Result = TypeVar("Result")
+OnLink = Callable[[str], None]  # is told of each link that is met
 
 # After these, the name leads nowhere. Any other error leaves open whether it does.
 _NOT_FOUND = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
+Version = tuple[int, int]  # of a file: its inode, and when it was last written to, in nanoseconds
+
+
 class LocalStore:
     """It retries errors that may pass for `retry_seconds`, and counts the retries in `tally`."""
 
-    def __init__(self, retry_seconds: float = RETRY_SECONDS) -> None:
-        self.retry_seconds = retry_seconds
+    def __init__(self, retry_seconds: float = RETRY_SECONDS, accepts_touched: bool = True) -> None:
+        self.retry_seconds, self.accepts_touched = retry_seconds, accepts_touched
         self.tally: Counter[str] = Counter()
+        self._host = socket.gethostname()
+        self._arrival: int | None = None  # when it was unpickled
 
-    def kind(self, path: str) -> Kind | None:
-        return self.with_retries(path, lambda: _kind(path), was_there=False)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _arrival=time.time_ns())
 
-    def list(self, folder: str) -> dict[str, Kind]:
+    def is_untouched(self, noted: Version, found: Version) -> bool:
+        """A stream may be sent to a node with a copy of its own, which has another time."""
+        is_other_file = noted[0] != found[0] or self._host != socket.gethostname()
+        is_copy = is_other_file and self._arrival is not None and found[1] <= self._arrival
+        return noted[1] == found[1] or is_copy
+
+    def kind(self, path: str, on_link: OnLink = lambda path: None) -> Kind | None:
+        return self.with_retries(path, lambda: _kind(path, on_link), was_there=False)
+
+    def list(self, folder: str, on_link: OnLink = lambda path: None) -> dict[str, Kind]:
         def listing() -> dict[str, Kind]:
             with os.scandir(folder) as entries:
-                return {entry.name: _kind_of(entry) for entry in entries}
+                return {entry.name: _kind_of(entry, on_link) for entry in entries}
 
         return self.with_retries(folder, listing)
 
@@ -49,10 +66,7 @@ class LocalStore:
             file.close()
 
     def identity(self, path: str) -> Hashable:
-        status = self.with_retries(path, lambda: os.stat(path))
-        # Folders have no hard links, and some network file systems reuse their inode numbers.
-        is_folder = stat.S_ISDIR(status.st_mode)
-        return os.path.realpath(path) if is_folder else (status.st_dev, status.st_ino)
+        return os.path.realpath(path)
 
     def with_retries(
         self,
@@ -79,7 +93,7 @@ class _LocalFile:
         self._store, self._path, self._tally = store, path, tally
         self._descriptor: int | None = None
         self.size_bytes = -1
-        self.version: Hashable = None  # the extension compares modification times itself
+        self.version: Hashable = None
 
     def open(self) -> int:
         # Without O_NONBLOCK, opening a pipe would wait for a writer.
@@ -96,7 +110,7 @@ class _LocalFile:
         except BaseException:
             self.close()
             raise
-        self.size_bytes = status.st_size
+        self.size_bytes, self.version = status.st_size, (status.st_ino, status.st_mtime_ns)
         return descriptor
 
     def close(self) -> None:
@@ -151,24 +165,25 @@ def unreadable(path: str, error: OSError) -> TokenFileError:
     return TokenFileError(f"{path} does not exist. Check the path, and that it is mounted.{offer}")
 
 
-def _kind(path: str) -> Kind | None:
+def _kind(path: str, on_link: OnLink) -> Kind | None:
     try:
         mode = os.lstat(path).st_mode
     except OSError as error:
         if error.errno in _NOT_FOUND:
             return None
         raise
-    return _kind_of_target(path) if stat.S_ISLNK(mode) else _kind_of_mode(mode)
+    return _kind_of_target(path, on_link) if stat.S_ISLNK(mode) else _kind_of_mode(mode)
 
 
-def _kind_of(entry: os.DirEntry[str]) -> Kind:
+def _kind_of(entry: os.DirEntry[str], on_link: OnLink) -> Kind:
     """The listing itself gives the kind of all but links, so this seldom costs a request."""
     if entry.is_symlink():
-        return _kind_of_target(entry.path)
+        return _kind_of_target(entry.path, on_link)
     return Kind.FILE if entry.is_file() else Kind.FOLDER if entry.is_dir() else Kind.OTHER
 
 
-def _kind_of_target(link: str) -> Kind:
+def _kind_of_target(link: str, on_link: OnLink) -> Kind:
+    on_link(link)
     try:
         return _kind_of_mode(os.stat(link).st_mode)
     except OSError as error:

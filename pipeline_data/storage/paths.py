@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .. import _checks
 from ..errors import TokenFileError
 from .local import LocalStore
 from .retries import RETRY_SECONDS
 from .store import Store
-from .urls import SCHEMES, is_url, set_secrets_aside, without_secrets_in
+from .urls import SCHEMES, is_url, set_secrets_aside
 
 PathLike = str | os.PathLike[str]
 
@@ -18,12 +19,14 @@ LOCAL = LocalStore()
 _COLLAPSED_URL = re.compile(rf"({'|'.join(SCHEMES)}):/[^/]")  # what `Path` makes of a URL
 
 
-def store_of(path: str, options: Mapping[str, Any] | None = None) -> Store:
+def store_of(
+    path: str, options: Mapping[str, Any] | None = None, *, accepts_touched: bool = True
+) -> Store:
     if is_url(path):
         from .remote import remote_store
 
         return remote_store(path, options)
-    return LocalStore((options or {}).get("retry_seconds", RETRY_SECONDS))
+    return LocalStore((options or {}).get("retry_seconds", RETRY_SECONDS), accepts_touched)
 
 
 def absolute(path: PathLike, *, error: type[Exception] = TokenFileError) -> str:
@@ -33,12 +36,11 @@ def absolute(path: PathLike, *, error: type[Exception] = TokenFileError) -> str:
     exception is a link before a `..`, which means the parent of the link's target.
     """
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(without_secrets_in(f"A path must be a string or a Path, not {path!r}."))
+        raise TypeError(f"A path must be a string or a Path, not {_checks.shown(path)}.")
     path = os.fsdecode(path)
     if _COLLAPSED_URL.match(path) and not os.path.lexists(path.partition("/")[0]):
         path = path.replace(":/", "://", 1)
-    if is_url(path):
-        path = set_secrets_aside(path)
+    path = set_secrets_aside(path)
     if not _can_be_a_name(path):
         raise error(f"No file can have the name {path!r}. Remove the character that is escaped.")
     if is_url(path):

@@ -269,6 +269,14 @@ def _list(folder: str, client: Client, key: str) -> tuple[dict[str, Kind], int]:
             raise TokenFileError(
                 f"{folder}/{name} is both an object and a prefix of others. Rename one of them."
             )
+    # A page that is no listing, such as a proxy's, passes for the last one. So ask what follows.
+    # "0" sorts right after "/", and so after everything in a folder.
+    ends = [meta["path"] for meta in found["objects"]] + [f"{p}0" for p in found["common_prefixes"]]
+    following = client.list(key or None, offset=max(ends, default=None), chunk_size=1)
+    for meta in next(iter(following), ()):
+        name = meta["path"].removeprefix(key).lstrip("/").partition("/")[0]
+        if name and name not in listing:
+            raise Failure(Cause.PASSING, "a listing that ends early")
     return listing, 0
 
 

@@ -2,11 +2,12 @@
 
 import fnmatch
 import glob
-import warnings
+import os
 from collections.abc import Hashable
 from functools import partial
 from posixpath import dirname, join
 
+from ..errors import TokenFileError
 from .store import Kind, Store
 from .survey import Survey
 from .threads import in_parallel
@@ -40,11 +41,11 @@ class Search:
         found = {root: Kind.FOLDER} if root else {}
         for part in filter(None, pattern.removeprefix(root).split("/")):
             for path in (path for path, kind in found.items() if kind is Kind.OTHER):
-                warnings.warn(
-                    f"{pattern} leaves out {path}, which may be a link to a folder that is not "
-                    "there. Check that it is mounted.",
-                    stacklevel=1,
-                )
+                if os.path.islink(path) and not os.path.exists(path):
+                    raise TokenFileError(
+                        f"{pattern} leads through {path}, which is a broken link. Check that its "
+                        "folder is mounted. Otherwise remove it, or narrow the pattern."
+                    )
             found = {path: kind for path, kind in found.items() if kind is Kind.FOLDER}
             if part == "**":
                 found = self._with_contents(found)

@@ -18,7 +18,7 @@ class Kind(Enum):
 
 class OpenFile(Protocol):
     size_bytes: int
-    version: Hashable  # of a remote file: its ETag, on which later requests are conditional
+    version: Hashable  # an ETag, on which later requests are conditional, or an inode and a time
 
     def read(self, offset: int, num_bytes: int) -> bytes:
         """A range of the file's bytes. It is shorter than asked only if the file ends in it."""
@@ -39,4 +39,4 @@ class Store(Protocol):
     def open(self, path: str) -> AbstractContextManager[OpenFile]: ...
 
     def identity(self, path: str) -> Hashable:
-        """A value that is the same for all names of one file or folder."""
+        """A value that is the same for all names of one folder."""

@@ -1,9 +1,12 @@
 """Remembers what stores have said while a corpus is opened, so that nothing is asked twice."""
 
-from collections.abc import Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from posixpath import split
-from typing import TYPE_CHECKING, Any, cast
+import os
+import threading
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from posixpath import join, split
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from .local import LocalStore
 from .paths import store_of
@@ -12,6 +15,10 @@ from .urls import is_url
 
 if TYPE_CHECKING:
     from .remote import RemoteStore
+
+Value = TypeVar("Value")
+
+_MOST_LINKS = 40  # in a row, as for Linux
 
 
 class Survey:
@@ -23,6 +30,17 @@ class Survey:
         self._listings: dict[str, dict[str, Kind]] = {}
         self._probed: dict[str, OpenFile] = {}  # remote files that finding the kind has opened
         self._forbidden: set[str] = set()
+        self._links: set[str] = set()
+        self._memory: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+
+    def remember(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """What `make` returns. It runs once for a key, however many threads ask."""
+        if key not in self._memory:
+            with self._locks.setdefault(key, threading.Lock()):
+                if key not in self._memory:
+                    self._memory[key] = make()
+        return cast("Value", self._memory[key])
 
     def kind(self, path: str) -> Kind | None:
         if path not in self._kinds:
@@ -38,6 +56,43 @@ class Survey:
             self._kinds[path] = kind
         return kind in (Kind.FILE, Kind.OTHER)
 
+    def has_side_file(self, path: str) -> bool:
+        """`has_file`, for one whose absence would pass in silence. A server is asked twice."""
+        folder, _, name = path.rpartition("/")
+        if (names := self.names_in(folder or "/")) is not None:
+            return name in names and self.has_file(path)
+        if self._kinds.get(path, Kind.FILE) is None:
+            del self._kinds[path]
+        if self.has_file(path):
+            return True
+        self._forbidden.discard(path)
+        return self.has_file(path)
+
+    def names_in(self, folder: str) -> Collection[str] | None:
+        """None if they are not known. A bucket is not listed for this, since that can take long."""
+
+        def names() -> set[str] | None:
+            with suppress(OSError):
+                return set(os.listdir(folder))
+            return None
+
+        if folder in self._listings:
+            return self._listings[folder]
+        return (
+            self.remember(("names", folder), names) if isinstance(self.store, LocalStore) else None
+        )
+
+    def names_of(self, path: str) -> Sequence[str]:
+        """`path`, which has been found here, and if it is a link, each name that it leads to."""
+        names, store = [path], cast("LocalStore", self.store)
+        while path in self._links and self.kind(path) is Kind.FILE and len(names) < _MOST_LINKS:
+            target = store.with_retries(path, partial(os.readlink, path))
+            folder, name = split(join(split(path)[0], target))
+            path = join(self.remember(("real", folder), partial(os.path.realpath, folder)), name)
+            names.append(path)
+            self.kind(path)  # which notes whether it is a link too
+        return names
+
     def is_forbidden(self, path: str) -> bool:
         """Whether `path` counts as missing only because a server has refused to tell."""
         return path in self._forbidden
@@ -46,8 +101,8 @@ class Survey:
         folder, name = split(path)
         if name and folder in self._listings:
             return self._listings[folder].get(name)
-        if not is_url(path):
-            return self.store.kind(path)
+        if isinstance(self.store, LocalStore):
+            return self.store.kind(path, self._links.add)
         store = cast("RemoteStore", self.store)
         kind, file = store.probe(path, may_be_folder, self._forbidden.add)
         if file:
@@ -57,7 +112,13 @@ class Survey:
     def list(self, folder: str) -> dict[str, Kind]:
         key = folder.rstrip("/") or "/"
         if key not in self._listings:
-            self._listings[key] = self.store.list(folder)
+            store = self.store
+            is_local = isinstance(store, LocalStore)
+            self._listings[key] = (
+                cast("LocalStore", store).list(folder, self._links.add)
+                if is_local
+                else store.list(folder)
+            )
         return self._listings[key]
 
     def open(self, path: str) -> AbstractContextManager[OpenFile]:
@@ -70,19 +131,24 @@ class Survey:
         return self.store.identity(path)
 
 
+def root_of(path: str) -> str:
+    """The bucket or the host of an absolute path, or "" for a local one."""
+    return "" if path.startswith("/") or not is_url(path) else "/".join(path.split("/")[:3])
+
+
 class Surveys:
     """A `Survey` for each store that is asked for. `defaults` fill in for `storage_options`."""
 
-    def __init__(self, **defaults: Any) -> None:
+    def __init__(self, *, accepts_touched: bool = True, **defaults: Any) -> None:
+        self._accepts_touched = accepts_touched
         self._defaults = {name: value for name, value in defaults.items() if value is not None}
         self._surveys: dict[Hashable, Survey] = {}
 
     def of(self, path: str, options: Mapping[str, Any] | None = None) -> Survey:
         options = {**self._defaults, **(options or {})}
-        root = "/".join(path.split("/")[:3]) if is_url(path) else ""
-        key = root, *options.items()
+        key = root_of(path), *options.items()
         return self._surveys.get(key) or self._surveys.setdefault(
-            key, Survey(store_of(path, options))
+            key, Survey(store_of(path, options, accepts_touched=self._accepts_touched))
         )
 
     @property

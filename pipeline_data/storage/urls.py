@@ -14,6 +14,13 @@ SIGNED_URLS_VARIABLE = "PIPELINE_DATA_SIGNED_URLS"
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _WEB_URL = re.compile(r"(https?://)(?:([^/?#]*)@)?([^?#]*)(?:\?([^#]*))?.*", re.I | re.S)
+# Up to the first /, ? or # it has a colon and does not end like a host, and an @ follows.
+_UNCLEAR_LOGIN = re.compile(
+    r"https?://(?=[^/?#]*:)(?![^/?#]*@[\w-]+:\d+[/?#])"
+    r"(?!([^/?#]*@)?([\w-]+(\.[\w-]+)+|localhost|\[[\w:]+\])(:\d+)?[/?#])[^/?#]*[/?#].*@",
+    re.I | re.S,
+)
+_INNER_URL = re.compile(r"[\s,;]\w+://")
 # In a bucket, "?" is also a glob's wildcard, and a secret key may have a slash in it.
 _BUCKET_URL = re.compile(
     r"(.*?://)(?:([^/]*|[^/:]*:[^@]*)@)?(.*?)"
@@ -58,6 +65,12 @@ def is_url(path: object) -> bool:
     return isinstance(path, str) and bool(_URL.match(path))
 
 
+def trimmed(path: str) -> str:
+    """A URL loses the blanks round it. In a local name they may be meant."""
+    bare = re.sub(r"^[\s\ufeff\u200b]+|\s+$", "", path)
+    return bare if is_url(bare) else path
+
+
 def split_secrets(url: str) -> tuple[str, Secrets]:
     match = _WEB_URL.fullmatch(url) or (is_url(url) and _BUCKET_URL.fullmatch(url))
     if not match:
@@ -68,16 +81,22 @@ def split_secrets(url: str) -> tuple[str, Secrets]:
 
 def without_secrets(url: str) -> str:
     """`url` without its user info and its signed query. A local path is returned as it is."""
-    return split_secrets(url)[0]
-
-
-def without_secrets_in(text: str) -> str:
-    """For a message that quotes what a user has given, in which there may be URLs."""
-    return re.sub(r"\w+://[^\s'\"]+", lambda url: without_secrets(url[0]), text)
+    is_clear = is_url(url) and not (_UNCLEAR_LOGIN.match(url) or _INNER_URL.search(url))
+    return split_secrets(url)[0] if is_clear else re.sub(r"(?s)(?<=://).*", "...", url)
 
 
 def set_secrets_aside(url: str) -> str:
     """`without_secrets(url)`, which this process will then request with those secrets."""
+    url = trimmed(url)
+    if _UNCLEAR_LOGIN.match(url):
+        raise RecipeError(
+            "A URL has an @ after what may be a password, so it is not clear where its host "
+            "begins. In a password write / as %2F, # as %23, ? as %3F and @ as %40."
+        )
+    if _INNER_URL.search(url) if is_url(url) else "://" in url and not os.path.lexists(url):
+        raise RecipeError(
+            f"{_checks.shown(url)} has a URL after other text. Give each URL as a path of its own."
+        )
     plain, secrets = split_secrets(url)
     if not any(secrets):
         return plain

@@ -3,27 +3,33 @@
 import itertools
 import logging
 import math
+import os
 import time
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from .._allow import unless_allowed, way_round
 from ..errors import RecipeError
+from ..formats import copies
 from ..formats.document_ends import DocumentEnds
 from ..formats.file_lists import Listed
-from ..formats.file_sets import refuse_unused_dtype, same_files
+from ..formats.file_sets import refuse_unused_dtype
 from ..formats.masks import Mask
 from ..formats.token_file import TokenFile
-from ..storage.survey import Surveys
+from ..formats.tokenizers import compare_tokenizers
 from ..storage.threads import in_parallel
 from ..storage.urls import is_url
 from .recipe import Recipe
 from .source import Source
-from .source_files import Opened, SourceFiles
+from .source_files import Opened, SourceFiles, surveys_for
 
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "validation")
+
+_FEW_ROWS = 16
+_MOST_DOUBTFUL_FILES = 16
 
 
 class Span(NamedTuple):
@@ -64,11 +70,12 @@ class _Divided(NamedTuple):
     training: list[Span]
     validation: list[Span]
     size: SourceSize
+    opened: list[Opened]
 
 
 def open_corpus(recipe: Recipe, split: str, retry_seconds: float | None) -> Corpus:
-    start_time, surveys = time.monotonic(), Surveys(retry_seconds=retry_seconds)
-    sources = [SourceFiles(source, recipe.delimiters, surveys) for source in recipe.sources]
+    start_time, surveys = time.monotonic(), surveys_for(recipe.allow, retry_seconds)
+    sources = [SourceFiles(s, recipe.delimiters, surveys, recipe.allow) for s in recipe.sources]
     lists = in_parallel(lambda files: _lists(files, split), sources)
     # In one go over all sources, because a few large ones may have most of the files.
     wanted = [
@@ -82,10 +89,13 @@ def open_corpus(recipe: Recipe, split: str, retry_seconds: float | None) -> Corp
         (files, [next(opened) for _ in training], [next(opened) for _ in held_out])
         for files, (training, held_out) in zip(sources, lists, strict=True)
     ]
-    training, validation, sizes = zip(
-        *in_parallel(lambda job: _divide(*job, split), jobs), strict=True
+    training, validation, sizes, used = zip(
+        *in_parallel(lambda job: _divide(recipe, *job, split), jobs), strict=True
     )
-    _refuse_overlap(recipe.sources, training, validation)
+    tokenizers = ((own.file, own.tokenizer) for own in itertools.chain(*used))
+    compare_tokenizers(tokenizers, unless_allowed(recipe.allow))
+    _check_delimiters(sources, used)
+    _refuse_overlap(recipe, training, validation)
     indices = itertools.count()
     spans = [
         [span._replace(file_index=next(indices)) for span in own]
@@ -106,29 +116,33 @@ def _last_files(files: SourceFiles) -> list[Opened]:
     listed, opened = files.training(), list[Opened]()
     while listed and sum(own.file.num_tokens for own in opened) < files.source.validation_tokens:
         count = max(1, len(opened))
-        opened[:0] = in_parallel(files.open, listed[-count:])
+        opened[:0] = files.without_blanks(in_parallel(files.open, listed[-count:]))
         del listed[-count:]
     return opened
 
 
 def _divide(
-    files: SourceFiles, opened: list[Opened], held_out: list[Opened], split: str
+    recipe: Recipe, files: SourceFiles, opened: list[Opened], held_out: list[Opened], split: str
 ) -> _Divided:
     source = files.source
+    opened, held_out = files.without_blanks(opened), files.without_blanks(held_out)
     if split == "train":
         refuse_unused_dtype([own.file for own in opened + held_out], source.dtype)
     elif source.validation_tokens:
         opened = _last_files(files)
-    files.check(opened)
-    files.check(held_out)
+    for group in (opened, held_out):
+        files.check_tokens(group)
+        files.check_set(group)
+        files.check_chats(group)
     total = sum(own.file.num_tokens for own in opened)
     left_to_train = total - _tokens_held_out(source, total)
-    training, validation = [], [Span(file, 0, file.num_tokens, mask) for file, mask, _ in held_out]
-    for file, mask, _ in opened:
+    training, validation = [], [Span(file, 0, file.num_tokens, mask) for file, mask, *_ in held_out]
+    for file, mask, *_ in opened:
         cut = min(file.num_tokens, left_to_train)
         left_to_train -= cut
         if source.is_packed and 0 < cut < file.num_tokens:  # no document is in both splits
-            cut = _with_ends(files, [Span(file, 0, cut)])[0][1].last_at_most(cut)
+            wanted, cut = cut, _with_ends(files, [Span(file, 0, cut)])[0][1].last_at_most(cut)
+            _refuse_large_holdout(recipe, source, _tokens_held_out(source, total), wanted - cut)
         if cut > 0 or file.num_tokens == 0:
             training.append(Span(file, 0, cut, mask))
         if cut < file.num_tokens:
@@ -136,7 +150,24 @@ def _divide(
     if source.needs_ends:
         spans = training if split == "train" else validation
         spans[:] = [span._replace(ends=ends) for span, ends in _with_ends(files, spans)]
-    return _Divided(training, validation, SourceSize(len(opened), total))
+    return _Divided(training, validation, SourceSize(len(opened), total), opened + held_out)
+
+
+def _check_delimiters(sources: list[SourceFiles], opened: Sequence[list[Opened]]) -> None:
+    """Nearly every sound file ends or starts with the delimiter, so few indexes need a look."""
+    found = ((files, files.doubtful_file(own)) for files, own in zip(sources, opened, strict=True))
+    jobs = [(files, file) for files, file in found if file]
+    jobs.sort(key=lambda job: -job[1].num_tokens)
+    in_parallel(lambda job: job[0].check_delimiter(job[1]), jobs[:_MOST_DOUBTFUL_FILES])
+
+
+def _refuse_large_holdout(recipe: Recipe, source: Source, asked: int, excess: int) -> None:
+    if excess > max(asked, _FEW_ROWS * recipe.seq_len) and "large_holdout" not in recipe.allow:
+        raise RecipeError(
+            f"Source {source.name!r} would hold out {asked + excess:,} tokens, not {asked:,}, "
+            "because no document is divided and one is that long. Check eot_token_id and "
+            f"bos_token_id, or use validation_paths. {way_round('large_holdout')}"
+        )
 
 
 def _with_ends(files: SourceFiles, spans: list[Span]) -> list[tuple[Span, DocumentEnds]]:
@@ -172,23 +203,35 @@ def _log_opened(recipe: Recipe, split: str, spans: list[list[Span]], seconds: fl
 
 
 def _refuse_overlap(
-    sources: Sequence[Source], training: Sequence[list[Span]], validation: Sequence[list[Span]]
+    recipe: Recipe, training: Sequence[list[Span]], validation: Sequence[list[Span]]
 ) -> None:
-    trained, held_out = (
-        [
-            (source.name, span)
-            for source, spans in zip(sources, split, strict=True)
-            for span in spans
-        ]
-        for split in (training, validation)
-    )
-    if not held_out:
+    if not any(validation):
         return
-    for group in same_files([span.file for _, span in trained + held_out]):
-        for name, span in (trained[i] for i in group if i < len(trained)):
-            for holder, held in (held_out[i - len(trained)] for i in group if i >= len(trained)):
-                if held.first_token < span.num_tokens:
+    trained, held_out = (_by_path(recipe, split) for split in (training, validation))
+    files = [span.file for span in itertools.chain(*training, *validation)]
+    pairs = [(span.file, span.file) for span in itertools.chain(*validation)]
+    for group in () if "same_tokens" in recipe.allow else copies.same_starts(files):
+        if any(os.fspath(file) in held_out for file in group):
+            pairs += copies.copies(group)
+    for first, second in pairs:
+        for ours, theirs in ((first, second), (second, first)):
+            for (name, span), (holder, held) in itertools.product(
+                trained.get(os.fspath(ours), ()), held_out.get(os.fspath(theirs), ())
+            ):
+                if held.first_token < min(span.num_tokens, first.num_tokens):
+                    copy = f": {copies.in_words(first, second)}" * (first is not second)
                     raise RecipeError(
                         f"Source {name!r} trains on tokens of {span.file.path} that source "
-                        f"{holder!r} holds out for validation. Narrow the paths of {name!r}."
+                        f"{holder!r} holds out for validation{copy}. Narrow the paths of {name!r}."
+                        + f" {way_round('same_tokens')}"
+                        * bool(copy)
                     )
+
+
+def _by_path(recipe: Recipe, split: Sequence[list[Span]]) -> dict[str, list[tuple[str, Span]]]:
+    """Each span with the name of its source."""
+    found: dict[str, list[tuple[str, Span]]] = {}
+    for source, spans in zip(recipe.sources, split, strict=True):
+        for span in spans:
+            found.setdefault(os.fspath(span.file), []).append((source.name, span))
+    return found

@@ -15,7 +15,7 @@ from .document_rows import DocumentRows, Indexes
 from .parts import StreamParts
 from .reader import Reading
 from .recipe import Recipe
-from .source_files import SourceFiles
+from .source_files import SourceFiles, surveys_for
 
 
 class StepCosts:
@@ -39,7 +39,7 @@ class StepCosts:
         return self._digests[number]
 
     def _open_leg(self, leg: Leg) -> str:
-        sources, surveys = leg.mix.sources.tolist(), Surveys()
+        sources, surveys = leg.mix.sources.tolist(), surveys_for(self._recipe.allow)
         in_parallel(lambda source: self._open_ends(source, surveys), sources)
         spans = (span for source in sources for span in self._parts.corpus.spans[source])
         digests = sorted(ends.digest for s in spans if (ends := self._ends[s.file_index]))
@@ -68,7 +68,8 @@ class StepCosts:
 
     def _open_ends(self, source: int, surveys: Surveys) -> None:
         spans = [s for s in self._parts.corpus.spans[source] if not self._ends[s.file_index]]
-        files = SourceFiles(self._recipe.sources[source], self._recipe.delimiters, surveys)
+        recipe = self._recipe
+        files = SourceFiles(recipe.sources[source], recipe.delimiters, surveys, recipe.allow)
         found = files.document_ends([span.file for span in spans], "balance=True")
         for span, ends in zip(spans, found, strict=True):
             self._ends[span.file_index] = ends

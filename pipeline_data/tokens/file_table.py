@@ -1,15 +1,17 @@
 """Files as the kernels know them, and what is done when a kernel fails to read one."""
 
+import logging
 import os
-import warnings
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .._native import kernels
 from ..formats.stored import Stored
-from ..storage.local import early_end, pause_or_raise
+from ..storage.local import Version, early_end, pause_or_raise
 from ..storage.retries import Backoff
+
+log = logging.getLogger(__name__)
 
 
 class FileEntry(NamedTuple):
@@ -25,6 +27,7 @@ class FileEntry(NamedTuple):
     is_remote: bool = False
     id_limit: int = 0  # an id from here on is an error
     mask: int = -1  # the index of its loss mask among the entries
+    time: int | None = None  # of its last change, in nanoseconds
 
 
 class TableRow(NamedTuple):
@@ -68,11 +71,7 @@ class Recovery:
         self._table.kernel.drop(file, cause == "touched")
         if cause == "touched" and file not in self._touched:
             self._touched.add(file)
-            warnings.warn(
-                f"{stored.path} has been written to. It still has its size and its first tokens, "
-                "so it is read again. A change further in would go unnoticed.",
-                stacklevel=1,
-            )
+            log.debug("%s has another time now, and is read again.", stored.path)
             return
         self._backoff = self._backoff or Backoff(stored.store.retry_seconds, self._tally)
         error = OSError(detail, os.strerror(detail)) if cause == "errno" else early_end()
@@ -93,4 +92,5 @@ def _entry(stored: Stored, id_limit: int, mask: int) -> FileEntry:
         is_remote=stored.is_remote,
         id_limit=id_limit,
         mask=mask,
+        time=None if stored.is_remote else cast("Version", stored.version)[1] % 2**64,
     )

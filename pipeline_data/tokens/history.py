@@ -17,10 +17,9 @@ from .corpus import Span
 from .recipe import Recipe
 from .source import Source
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 
-# What version 1 says of a source. A state that needs no other key is written in that version.
-_FILE_FACTS = ("files", "tokens", "digests")
+_FIRST_WITH_TAILS = 3  # the digests of an earlier version cover only the start of each file
 # What a missing key means in stored states. These stay, even if the defaults of `Source` change.
 _DEFAULTS = {
     "packing": "windows",
@@ -29,6 +28,11 @@ _DEFAULTS = {
     "pad_to_multiple": 1,
 }
 
+_AFTER_A_FAULT = (
+    " If the run has trained without its masks, on a shard of zeros or on files that are now "
+    "refused, its past is restored by the old paths with the refusal's word in allow, by "
+    'allow=["zeros"] or by ignore_loss_mask. New masks alone repeat and skip nothing.'
+)
 _SIGNS_OF_DAMAGE = (
     *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
 )
@@ -62,10 +66,8 @@ class History:
         sources = {name: self._sources[name] for name in names}
         phases = self._phases_before(step)
         history = {**self._settings, "phases": phases, "sources": sources}
-        has_more = any(len(facts) > len(_FILE_FACTS) for facts in sources.values())
-        version = 2 if has_more or any("seq_len" in phase for phase in phases) else 1
         text = json.dumps(history, sort_keys=True, separators=(",", ":"))
-        return {"version": version, "step": step, "history": text}
+        return {"version": STATE_VERSION, "step": step, "history": text}
 
     def claims(self) -> dict[str, Any]:
         """What ranks compare to be sure that they have the same stream, fit for a message."""
@@ -83,9 +85,10 @@ class History:
 
     def resume_step(self, state: Mapping[str, Any], strict: bool) -> int:
         step, text = _step_and_history(state)
+        has_tails = state["version"] >= _FIRST_WITH_TAILS
         try:
             past = json.loads(text)
-            differences = list(self._differences(past, step))
+            differences = list(self._differences(past, step, has_tails))
         except _SIGNS_OF_DAMAGE as error:
             raise StateError(
                 f"The history in this state is damaged ({error!r}). Load an earlier checkpoint."
@@ -104,6 +107,8 @@ class History:
                 f"{message} Restore that, and make changes in a new source or in a phase from step "
                 f"{step:,} on. To go on all the same, repeating and skipping windows, load with "
                 "strict=False."
+                + _AFTER_A_FAULT
+                * (not has_tails and any(d.startswith("source") for d in differences))
             )
         warnings.warn(f"{message} Windows may be repeated or skipped.", stacklevel=4)
         return step
@@ -139,7 +144,7 @@ class History:
                 phases.append(phase)
         return phases
 
-    def _differences(self, past: dict[str, Any], step: int) -> Iterator[str]:
+    def _differences(self, past: dict[str, Any], step: int, has_tails: bool) -> Iterator[str]:
         for name, now in self._settings.items():
             if past[name] != now:
                 yield f"{name} was {past[name]!r} and is now {now!r}"
@@ -148,40 +153,45 @@ class History:
         for name, then in past["sources"].items():
             if name not in self._sources:
                 yield f"source {name!r} was drawn from and is now missing"
-            elif setting := _change_of_settings(then, self._sources[name]):
+                continue
+            now = self._sources[name]
+            if not has_tails:
+                now = now | {"digests": "".join(_digest(span, False) for span in self._spans[name])}
+            if setting := _change_of_settings(then, now):
                 yield f"source {name!r} {setting}"
-            elif _without_delimiters(then) != _without_delimiters(self._sources[name]):
-                yield f"source {name!r} {self._change_of_files(name, then)}"
+            elif _without_delimiters(then) != _without_delimiters(now):
+                yield f"source {name!r} {_change_of_files(self._spans[name], then, now)}"
         if change := _change_of_phases(past["phases"], self._phases_before(step), past["seq_len"]):
             yield change
 
-    def _change_of_files(self, name: str, then: dict[str, Any]) -> str:
-        now, digests = self._sources[name], then["digests"]
-        known = {
-            digests[start : start + _DIGEST_CHARACTERS]
-            for start in range(0, len(digests), _DIGEST_CHARACTERS)
-        }
-        new = [str(span.file.path) for span in self._spans[name] if _digest(span) not in known]
-        named = f" (new or changed: {_checks.listed(new, ', ')})" if new else ""
-        if any(span.num_tokens < span.file.num_tokens for span in self._spans[name]):
-            named += ", counting what its validation_tokens or validation_fraction leave"
-        if (then["files"], then["tokens"]) != (now["files"], now["tokens"]):
-            return (
-                f"had {then['files']:,} files with {then['tokens']:,} tokens, "
-                f"and now has {now['files']:,} with {now['tokens']:,}{named}"
-            )
-        if new or digests != now["digests"]:
-            return (
-                f"has other tokens{named}" if new else "has files whose names sort in another order"
-            )
-        if then.get("masks") != now.get("masks"):
-            has_both = "masks" in then and "masks" in now
-            return (
-                "has other loss masks"
-                if has_both
-                else f"has {'lost' if 'masks' in then else 'got'} loss masks"
-            )
-        return "has other document ends: an index has changed"
+
+def _change_of_files(spans: Sequence[Span], then: dict[str, Any], now: dict[str, Any]) -> str:
+    digests = then["digests"]
+    known = set(_split(digests))
+    pairs = zip(spans, _split(now["digests"]), strict=True)
+    new = [str(span.file.path) for span, digest in pairs if digest not in known]
+    named = f" (new or changed: {_checks.listed(new, ', ')})" if new else ""
+    if any(span.num_tokens < span.file.num_tokens for span in spans):
+        named += ", counting what its validation_tokens or validation_fraction leave"
+    if (then["files"], then["tokens"]) != (now["files"], now["tokens"]):
+        return (
+            f"had {then['files']:,} files with {then['tokens']:,} tokens, "
+            f"and now has {now['files']:,} with {now['tokens']:,}{named}"
+        )
+    if new or digests != now["digests"]:
+        return f"has other tokens{named}" if new else "has files whose names sort in another order"
+    if then.get("masks") != now.get("masks"):
+        has_both = "masks" in then and "masks" in now
+        return (
+            "has other loss masks"
+            if has_both
+            else f"has {'lost' if 'masks' in then else 'got'} loss masks"
+        )
+    return "has other document ends: an index has changed"
+
+
+def _split(digests: str) -> list[str]:
+    return [digests[n : n + _DIGEST_CHARACTERS] for n in range(0, len(digests), _DIGEST_CHARACTERS)]
 
 
 def _facts(source: Source, spans: Sequence[Span], unit: int | None) -> dict[str, Any]:
@@ -241,9 +251,10 @@ def _step_and_history(state: Mapping[str, Any]) -> tuple[int, str]:
         ) from None
 
 
-def _digest(span: Span) -> str:
+def _digest(span: Span, has_tail: bool = True) -> str:
     """It covers ids, not bytes, so that a corpus may be converted to another format or dtype."""
     facts = struct.pack("<qq", span.first_token, span.num_tokens) + span.file.digest
+    facts += span.file.tail_digest * has_tail
     return base64.b64encode(hashlib.blake2b(facts, digest_size=_DIGEST_BYTES).digest()).decode()
 
 

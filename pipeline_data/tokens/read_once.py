@@ -9,18 +9,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .. import _checks
+from .. import _allow, _checks
 from ..errors import TokenFileError
-from ..formats import dtypes
-from ..formats.file_sets import check_declared_dtype
+from ..formats import dtypes, file_sets
+from ..formats.discovery import data_path
+from ..formats.file_lists import mask_beside
+from ..formats.masks import report_lost_mask
+from ..formats.shards import shard_of
 from ..formats.token_file import TokenFile
+from ..formats.tokenizers import Tokenizer, compare_tokenizers, tokenizer_of
 from ..order.pcg64 import MAX_TABLE_SIZE, WeightedDraws, permutation_table
-from ..storage.paths import PathLike
+from ..storage.paths import PathLike, absolute
+from ..storage.survey import Surveys
 from .assembly import RowRule
 from .batch import empty_batch
 from .plan import Plan
 from .reader import RowReader, TokenFiles
 from .recipe import MAX_SEQ_LEN
+from .source_files import surveys_for
 
 if TYPE_CHECKING:
     import torch
@@ -98,6 +104,7 @@ class ReadOnceDataset:
         seed: Decides which file each sample draws, and the order of each file's windows.
         dtype: The type of the ids in files without a header. By default uint32.
         samples_per_step: The rows of a step over all ranks. By default `SAMPLES_PER_STEP`.
+        allow: As for a `Recipe`.
 
     Example:
         >>> dataset = ReadOnceDataset(["web.npy"], 8, [1], start_step=0, end_step=9, eot_token_id=0)
@@ -120,6 +127,7 @@ class ReadOnceDataset:
         *,
         dtype: DTypeLike | None = None,
         samples_per_step: int | None = None,
+        allow: str | Iterable[str] = (),
     ) -> None:
         self.seq_len = _checks.integer("seq_len", seq_len, 1, MAX_SEQ_LEN)
         self.start_step = _checks.integer("start_step", start_step)
@@ -134,7 +142,9 @@ class ReadOnceDataset:
         self.total = (self.end_step - self.start_step) * self.samples_per_step
         _checks.integer("The number of samples of a stage", self.total, 0, 2**62)
         if isinstance(bin_paths, str | bytes | os.PathLike):
-            raise TypeError(f"bin_paths must be a list of paths, not the one path {bin_paths!r}.")
+            raise TypeError(
+                f"bin_paths must be a list of paths, not the one path {_checks.shown(bin_paths)}."
+            )
         bin_paths = list(bin_paths)
         self._weights = [_checks.amount(f"weights[{f}]", w) for f, w in enumerate(weights)]
         if not bin_paths or len(bin_paths) != len(self._weights):
@@ -143,8 +153,7 @@ class ReadOnceDataset:
                 f"not {len(bin_paths)} files and {len(self._weights)} weights."
             )
         self._draws = WeightedDraws(self.seed, self._weights, self.samples_per_step)
-        self._files = [_open(path, dtype, self.seq_len, self.eot) for path in bin_paths]
-        check_declared_dtype(self._files, [self.eot])
+        self._files = _open_all(bin_paths, dtype, self.seq_len, self.eot, _allow.checked(allow))
         self.n_windows = [(file.num_tokens - 1) // self.seq_len for file in self._files]
         files = TokenFiles(self._files, masks=[None] * len(self._files), vocab_size=None)
         self._reader = RowReader(files, RowRule(self.seq_len, self.eot))
@@ -240,8 +249,35 @@ def _one_window_each(num_rows: int, seq_len: int) -> "tuple[array[int], array[in
     return array("q", range(num_rows)), array("q", [seq_len + 1] * num_rows)
 
 
-def _open(path: PathLike, dtype: DTypeLike | None, seq_len: int, eot: int) -> TokenFile:
-    file = TokenFile(path, "uint32" if dtype is None else dtype, header_wins=True)
+def _open_all(
+    paths: list[PathLike], dtype: DTypeLike | None, seq_len: int, eot: int, allow: tuple[str, ...]
+) -> list[TokenFile]:
+    surveys, report = surveys_for(allow), _allow.unless_allowed(allow)
+    files = [_open(surveys, absolute(path), dtype, seq_len, eot) for path in paths]
+    file_sets.report_zeros(files, report)
+    file_sets.check_dtypes(files, [eot], report)
+    tokenizers: list[tuple[TokenFile, Tokenizer | None]] = []
+    for file in files:
+        store = surveys.of(path := os.fspath(file))
+        shard = shard_of(store, path, file.num_tokens)
+        if "missing_masks" not in allow:
+            if mask := mask_beside(store, path, report):
+                raise _allow.doubt(
+                    "missing_masks",
+                    f"{path} comes with a loss mask, {mask}, which ReadOnceDataset would not "
+                    "apply. Use Recipe and TokenStream.",
+                )
+            report_lost_mask(store, file, shard, report)
+        tokenizers.append((file, tokenizer_of(store, file, shard)))
+    compare_tokenizers(tokenizers, report)
+    return files
+
+
+def _open(
+    surveys: Surveys, path: str, dtype: DTypeLike | None, seq_len: int, eot: int
+) -> TokenFile:
+    store, declared = surveys.of(path), dtypes.token_dtype("uint32" if dtype is None else dtype)
+    file = TokenFile.found(store, data_path(store, path), declared)
     if file.format == "raw" and dtype is None:
         head = file.read(0, min(file.num_tokens, _SNIFFED_TOKENS))
         if (suspicion := dtypes.suspect(head)) and suspicion.repeated_id != eot:
@@ -250,11 +286,6 @@ def _open(path: PathLike, dtype: DTypeLike | None, seq_len: int, eot: int) -> To
                 f"{file.path} has no header, and read as uint32 {sign}. It looks like {likely}: "
                 f'pass dtype="{likely}", or dtype="uint32" if the ids really are like that.'
             )
-    if file.stored.store.kind(f"{file.path}.loss"):
-        raise TokenFileError(
-            f"{file.path} comes with a loss mask, {file.path}.loss, which ReadOnceDataset would "
-            "not apply. Use Recipe and TokenStream, or move the mask away."
-        )
     if file.num_tokens <= seq_len:
         raise TokenFileError(
             f"{file.path} has {file.num_tokens:,} tokens, but a window takes seq_len + 1 = "

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from .. import _checks
+from .. import _allow, _checks
 from ..errors import RecipeError
 from ..formats.document_ends import Delimiters
 from ..formats.dtypes import ID_LIMIT
@@ -19,7 +19,6 @@ MAX_SEQ_LEN = 2**31 - 2
 _MAX_BATCH_SIZE = 2**24
 _MAX_RAMP_INCREMENTS = 10_000
 _RAMP_KEYS = ("start", "increment", "samples")
-_ALLOWANCES = ("leaky_model", "mean_of_means")
 
 
 @dataclass(frozen=True, init=False)
@@ -60,8 +59,13 @@ class Phase:
         of = f"the phase at step {start_step}"
         if weights is not None:
             if not isinstance(weights, Mapping):
-                raise TypeError(f"The weights of {of} must map names to numbers, not {weights!r}.")
-            weights = {n: _amount(f"The weight of {n!r} in {of}", w) for n, w in weights.items()}
+                raise TypeError(
+                    f"The weights of {of} must map names to numbers, not {_checks.shown(weights)}."
+                )
+            weights = {
+                n: _amount(f"The weight of {_checks.shown(n)} in {of}", w)
+                for n, w in weights.items()
+            }
             if not any(weights.values()):
                 raise RecipeError(f"All weights of {of} are 0. Give a source a weight above 0.")
         if global_batch_size is not None:
@@ -153,7 +157,7 @@ class Recipe:
             ),
             phases=tuple(sorted(_all_of("phases", phases, Phase), key=lambda p: p.start_step)),
             batch_size_ramp=None if batch_size_ramp is None else _ramp(batch_size_ramp),
-            allow=_allowances(allow),
+            allow=_allow.checked(allow),
         )
         has_ends = self.delimiter is not None or any(source.needs_ends for source in self.sources)
         if self.ignore_boundary_targets and not has_ends:
@@ -252,12 +256,14 @@ class Recipe:
             for name in phase.weights or ():
                 if name not in names:
                     raise RecipeError(
-                        f"The phase at step {phase.start_step} has a weight for {name!r}, which is "
+                        f"The phase at step {phase.start_step} has a weight for "
+                        f"{_checks.shown(name)}, which is "
                         f"no source of the recipe.{_checks.nearest(name, names)}"
                     )
                 if name in only_validated and (phase.weights or {})[name]:
                     raise RecipeError(
-                        f"The phase at step {phase.start_step} has a weight for {name!r}, which "
+                        f"The phase at step {phase.start_step} has a weight for "
+                        f"{_checks.shown(name)}, which "
                         "has no paths to train on."
                     )
 
@@ -273,19 +279,11 @@ def _amount(name: str, value: Any) -> float:
 def _ramp(ramp: Any) -> dict[str, int]:
     if not isinstance(ramp, Mapping) or set(ramp) != set(_RAMP_KEYS):
         raise RecipeError(
-            f"batch_size_ramp must have the keys start, increment and samples, not {ramp!r}. "
+            f"batch_size_ramp must have the keys start, increment and samples, not "
+            f"{_checks.shown(ramp)}. "
             "Megatron's --rampup-batch-size gives them in that order."
         )
     return {key: _integer(f"{key} of batch_size_ramp", ramp[key], 1, 2**53) for key in _RAMP_KEYS}
-
-
-def _allowances(allow: Any) -> tuple[str, ...]:
-    is_list = isinstance(allow, Iterable) and not isinstance(allow, str | Mapping)
-    words = {
-        _checks.one_of("A word of allow", word, _ALLOWANCES, error=RecipeError)
-        for word in (allow if is_list else [allow])
-    }
-    return tuple(sorted(words))
 
 
 def _token_id(name: str, value: Any, vocab_size: int | None) -> int | None:
@@ -298,5 +296,7 @@ def _token_id(name: str, value: Any, vocab_size: int | None) -> int | None:
 def _all_of(name: str, values: Any, kind: type) -> tuple[Any, ...]:
     items = tuple(values) if isinstance(values, Iterable) else None
     if items is None or not all(isinstance(item, kind) for item in items):
-        raise TypeError(f"{name} must be a list of {kind.__name__} objects, not {values!r}.")
+        raise TypeError(
+            f"{name} must be a list of {kind.__name__} objects, not {_checks.shown(values)}."
+        )
     return items

@@ -16,7 +16,7 @@ import numpy as np
 from .. import _checks
 from ..errors import PipelineDataError, RecipeError, TokenFileError
 from ..storage.paths import read_whole, store_of
-from ..storage.urls import is_url, without_secrets, without_secrets_in
+from ..storage.urls import is_url, trimmed, without_secrets
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ def build(kind: type[T], tables: Mapping[str, type], mapping: Any, base_dir: str
             ]
         return kind(**arguments)
     except TypeError as error:
-        raise RecipeError(without_secrets_in(str(error))) from None
+        raise RecipeError(str(error)) from None
 
 
 def as_toml(recipe: Any, tables: Sequence[str]) -> str:
@@ -142,7 +142,7 @@ def _arguments(
     where: str, kind: type, mapping: Any, base_dir: str, outer: type | None
 ) -> dict[str, Any]:
     if not isinstance(mapping, Mapping):
-        shown = without_secrets_in(repr(mapping))
+        shown = _checks.shown(mapping)
         raise RecipeError(f"{where} must be a table of keys and values, not {shown}.")
     parameters = _parameters(kind)
     for key in mapping:
@@ -150,7 +150,7 @@ def _arguments(
             advice = _checks.nearest(key, parameters) or f" Its keys are {', '.join(parameters)}."
             if outer and key in _parameters(outer):
                 advice = " It is a key of the whole recipe: move it above the first table."
-            raise RecipeError(f"{where} has the unknown key {key!r}.{advice}")
+            raise RecipeError(f"{where} has the unknown key {_checks.shown(key)}.{advice}")
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and mapping.get(key) is None:
             raise RecipeError(f"{where} lacks the key {key!r}. Add it.")
@@ -206,8 +206,8 @@ def _path(path: Any, base_dir: str) -> Any:
     literal = os.path.join(base_dir, path)
     if os.path.lexists(literal):
         return literal
-    path = _VARIABLE.sub(value_of, os.fspath(path))
-    if is_url(path):
+    path = trimmed(_VARIABLE.sub(value_of, os.fspath(path)))
+    if "://" in path:
         return path
     with contextlib.suppress(ValueError):  # `Source` refuses such a name
         path = os.path.expanduser(path)

@@ -12,7 +12,7 @@ from .. import _checks
 from ..errors import RecipeError
 from ..formats.dtypes import token_dtype
 from ..storage.paths import PathLike, absolute
-from ..storage.urls import check_options, without_secrets_in
+from ..storage.urls import check_options
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -89,8 +89,11 @@ class Source:
     ) -> None:
         if not isinstance(name, str) or not name:
             raise RecipeError(
-                f"The name of a source must be a string that is not empty, not {name!r}."
+                f"The name of a source must be a string that is not empty, not "
+                f"{_checks.shown(name)}."
             )
+        if "://" in name:
+            raise RecipeError("The name of a source is a URL. Write Source(name, paths).")
         of = f"of source {name!r}"
         validation_paths = _optional_patterns(f"validation_paths {of}", validation_paths)
         if overlong is not None:
@@ -175,7 +178,7 @@ def _patterns(name: str, paths: Any) -> tuple[str, ...]:
     is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
     patterns = list(paths) if is_list else [paths]
     if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
-        shown = without_secrets_in(repr(paths))
+        shown = _checks.shown(paths)
         raise TypeError(f"{name} must be a path or a list of paths, not {shown}.")
     if not patterns or "" in patterns:
         raise RecipeError(f"{name} is empty. Name a file, a Megatron prefix, a folder or a glob.")

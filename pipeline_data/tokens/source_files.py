@@ -1,72 +1,161 @@
 """The files of one source: it lists them, opens them, and finds their document ends."""
 
 import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .. import _checks
+from .._allow import Report, doubt, raise_error, unless_allowed
 from ..errors import TokenFileError
 from ..formats import file_sets
-from ..formats.discovery import Report, raise_error
 from ..formats.document_ends import Delimiters, DocumentEnds
 from ..formats.file_lists import Listed, list_files
-from ..formats.masks import Mask, open_mask
+from ..formats.masks import Mask, open_mask, report_lost_mask
 from ..formats.own_indexes import own_ends
-from ..formats.scanning import Scan, scan_of
+from ..formats.scanning import Scan, has_empty_table, scan_of
+from ..formats.shards import Shard, shard_of
 from ..formats.side_indexes import SideIndex
 from ..formats.token_file import TokenFile
-from ..storage.survey import Survey, Surveys
+from ..formats.tokenizers import Tokenizer, tokenizer_of
+from ..storage.survey import Survey, Surveys, root_of
 from ..storage.threads import in_parallel
 from .source import Source
 
 # Every rank scans at every start, so more than this must be done once, by the `index` command.
 MOST_SCANNED_BYTES = 2**28
 
+_ENDS_LOOKED_AT = 8
+
 
 class Opened(NamedTuple):
     file: TokenFile
     mask: Mask | None
     pattern: str
+    shard: Shard | None  # if `tokenize` wrote it
+    tokenizer: Tokenizer | None
+
+
+def surveys_for(allow: Collection[str], retry_seconds: float | None = None) -> Surveys:
+    return Surveys(accepts_touched="touched_files" in allow, retry_seconds=retry_seconds)
 
 
 class SourceFiles:
-    def __init__(self, source: Source, delimiters: Delimiters, surveys: Surveys) -> None:
+    """Faults after which the work could go on are passed to `report`, unless they are allowed."""
+
+    def __init__(
+        self,
+        source: Source,
+        delimiters: Delimiters,
+        surveys: Surveys,
+        allow: Collection[str],
+        report: Report = raise_error,
+    ) -> None:
         self.source, self._delimiters, self._surveys = source, delimiters, surveys
+        self._allow, self.report = allow, unless_allowed(allow, report)
+        self._stores: dict[str, Survey] = {}
 
     def store_of(self, path: str) -> Survey:
-        return self._surveys.of(path, self.source.storage_options)
+        root = root_of(path)
+        if root not in self._stores:
+            self._stores[root] = self._surveys.of(path, self.source.storage_options)
+        return self._stores[root]
 
-    def training(self, report: Report = raise_error) -> list[Listed]:
-        return self._list(self.source.paths, self.source.loss_mask_paths, report)
+    def training(self) -> list[Listed]:
+        return self._list(self.source.paths, self.source.loss_mask_paths, self.report)
 
-    def held_out(self, report: Report = raise_error) -> list[Listed]:
+    def held_out(self) -> list[Listed]:
         source = self.source
-        files = self._list(source.validation_paths or (), source.validation_loss_mask_paths, report)
-        if source.loss_mask_paths and not all(file.mask_path for file in files):
-            warnings.warn(
-                f"Source {source.name!r} has loss masks, but its validation_paths have none, so "
-                "every held-out token is a target. Name them in validation_loss_mask_paths.",
-                stacklevel=1,
+        patterns = source.validation_paths or ()
+        files = self._list(patterns, source.validation_loss_mask_paths, self.report)
+        bare = next((file for file in files if not file.mask_path), None)
+        if bare and self._trains_with_masks():
+            message = (
+                f"Source {source.name!r} has loss masks, but {bare.path} of its validation_paths "
+                "has none, so its prompts would be targets. Name it in validation_loss_mask_paths."
             )
+            self.report(doubt("missing_masks", message))
         return files
 
     def open(self, listed: Listed) -> Opened:
-        path, pattern, mask_path = listed
-        file = TokenFile.found(self.store_of(path), path, self.source.dtype)
-        mask = open_mask(self.store_of(mask_path), mask_path, file) if mask_path else None
-        return Opened(file, mask, pattern)
+        return self.complete(self.open_tokens(listed.path), listed)
 
-    def check(self, opened: Sequence[Opened]) -> None:
+    def open_tokens(self, path: str) -> TokenFile:
+        return TokenFile.found(self.store_of(path), path, self.source.dtype)
+
+    def complete(self, file: TokenFile, listed: Listed) -> Opened:
+        """Adds its mask, and what its writer says of it."""
+        path, pattern, mask_path = listed
+        store = self.store_of(path)
+        mask = open_mask(self.store_of(mask_path), mask_path, file) if mask_path else None
+        shard = shard_of(store, path, file.num_tokens) if file.format == "megatron" else None
+        if shard and shard.entry["tokens"] != file.num_tokens:
+            raise TokenFileError(
+                f"{path} has {file.num_tokens:,} tokens, but `tokenize` wrote "
+                f"{shard.entry['tokens']:,} under that name. Copy it again. If it is another file, "
+                "give it another name."
+            )
+        if not mask and not self.source.ignore_loss_mask:
+            report_lost_mask(store, file, shard, self.report)
+        return Opened(file, mask, pattern, shard, tokenizer_of(store, file, shard))
+
+    def without_blanks(self, opened: list[Opened]) -> list[Opened]:
+        """A worker of dolma that got no document leaves zeros, beside an empty table."""
+
+        def is_blank(file: TokenFile) -> bool:
+            is_zero = file.ends_in_zeros and not file.read(0, min(file.num_tokens, 64)).any()
+            return is_zero and has_empty_table(self.store_of(os.fspath(file)), file)
+
+        return [own for own in opened if "zeros" in self._allow or not is_blank(own.file)]
+
+    def check_set(self, opened: Sequence[Opened]) -> None:
+        """Whether the files fit each other."""
         by_pattern: dict[str, list[TokenFile]] = {}
-        for file, _, pattern in opened:
-            by_pattern.setdefault(pattern, []).append(file)
+        for own in opened:
+            by_pattern.setdefault(own.pattern, []).append(own.file)
         for pattern, files in by_pattern.items():
             file_sets.refuse_mixed_formats(pattern, files)
         files = [own.file for own in opened]
-        file_sets.refuse_repeats(files)
-        file_sets.warn_of_unnamed_mask(files)
-        file_sets.check_declared_dtype(files, self._delimiters.ids)
+        file_sets.report_unnamed_mask(files, self.report)
+        file_sets.refuse_repeats(files, may_be_copies="same_tokens" in self._allow)
+
+    def check_tokens(self, opened: Sequence[Opened]) -> None:
+        """From samples. The `check` command has a scan of its own."""
+        file_sets.report_zeros([own.file for own in opened if not own.mask], self.report)
+        file_sets.check_dtypes([own.file for own in opened], self._delimiters.ids, self.report)
+
+    def check_chats(self, opened: Sequence[Opened]) -> None:
+        if self.source.needs_ends:
+            return
+        name, eot = self.source.name, self._delimiters.eot_token_id
+        for file, _, _, shard, _ in opened:
+            if shard and shard.has_mask and (eot is None or eot != shard.manifest.eot_token_id):
+                message = (
+                    f"{file.path} holds chats. In windows they would be cut, and see each other. "
+                    f'Give source {name!r} packing="whole".'
+                )
+                self.report(doubt("cut_chats", message))
+
+    def doubtful_file(self, opened: Sequence[Opened]) -> TokenFile | None:
+        """The largest that the delimiter is to divide, and that neither starts nor ends with it."""
+        if self.source.needs_ends or not (ids := set(self._delimiters.ids)):
+            return None
+        files = (own.file for own in opened if own.file.format in ("megatron", "datatrove"))
+        lacking = (file for file in files if ids.isdisjoint(file.edges))
+        return max(lacking, key=lambda file: file.num_tokens, default=None)
+
+    def check_delimiter(self, file: TokenFile) -> None:
+        """By the file's own index, if that has several documents."""
+        if not (ends := own_ends(self.store_of(os.fspath(file)), file)):
+            return
+        inner = [end for end in ends.first(_ENDS_LOOKED_AT).tolist() if 0 < end < file.num_tokens]
+        ids, name = set(self._delimiters.ids), self.source.name
+        if inner and all(ids.isdisjoint(file.read(end - 1, 2).tolist()) for end in inner):
+            message = (
+                f"The documents of {file.path} neither end nor start with the recipe's delimiter, "
+                "so they would see each other. Check eot_token_id and bos_token_id, or give source "
+                f'{name!r} boundaries="index".'
+            )
+            self.report(doubt("wrong_delimiter", message))
 
     def document_ends(self, files: Sequence[TokenFile], purpose: str) -> list[DocumentEnds]:
         """`purpose` completes "it needs document ends for ..."."""
@@ -88,10 +177,17 @@ class SourceFiles:
             )
         scanned = iter(in_parallel(Scan.run, scans))
         all_ends = [ends if isinstance(ends, DocumentEnds) else next(scanned) for ends in found]
-        self._warn_of_no_delimiter(files, all_ends)
+        self._report_no_delimiter(files, all_ends)
         return all_ends
 
-    def _warn_of_no_delimiter(
+    def _trains_with_masks(self) -> bool:
+        source = self.source
+        if source.loss_mask_paths or source.ignore_loss_mask:
+            return bool(source.loss_mask_paths)
+        files = self._list(source.paths, None, lambda _: None)  # validation does not need them
+        return bool(files) and all(file.mask_path for file in files)
+
+    def _report_no_delimiter(
         self, files: Sequence[TokenFile], all_ends: Sequence[DocumentEnds]
     ) -> None:
         """A file that is one document has no end but its last token, which is then looked at."""
@@ -100,11 +196,11 @@ class SourceFiles:
         file = max(files, key=lambda file: file.num_tokens)
         edges = file.num_tokens and {*file.read(0, 1), *file.read(file.num_tokens - 1, 1)}
         if edges and edges.isdisjoint(self._delimiters.ids):
-            warnings.warn(
-                f"No file of source {self.source.name!r} has the delimiter, so each is taken for "
-                "one document. If that is not meant, check eot_token_id and bos_token_id.",
-                stacklevel=1,
+            message = (
+                f"No file of source {self.source.name!r} has the delimiter, so each would be taken "
+                "for one document. Check eot_token_id and bos_token_id."
             )
+            self.report(doubt("wrong_delimiter", message))
 
     def ends_or_scan(self, file: TokenFile) -> DocumentEnds | Scan | None:
         """Its own index or its side file, and without either the scan that would find the ends."""
@@ -116,7 +212,7 @@ class SourceFiles:
 
     def own_ends_or_scan(self, file: TokenFile) -> DocumentEnds | Scan | None:
         store = self.store_of(os.fspath(file))
-        return own_ends(store, file) or scan_of(store, file, self._delimiters)
+        return own_ends(store, file) or scan_of(store, file, self._delimiters, self.report)
 
     def _list(
         self, patterns: Sequence[str], masks: Sequence[str] | None, report: Report

@@ -98,7 +98,8 @@ class TokenStream:
     ) -> None:
         if not isinstance(recipe, Recipe):
             raise TypeError(
-                f"recipe must be a Recipe, not {recipe!r}. Recipe.from_toml reads one from a file."
+                f"recipe must be a Recipe, not {_checks.shown(recipe)}. "
+                "Recipe.from_toml reads one from a file."
             )
         self.recipe = recipe
         self.split = _checks.one_of("split", split, SPLITS)

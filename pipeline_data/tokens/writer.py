@@ -59,7 +59,9 @@ class TokenWriter:
         assert writer
         with contextlib.closing(writer):
             if error_type is None:
-                writer.publish()
+                writer.finish()
+                with atomic.alone(self._prefix):  # or its tokens could get another writer's mask
+                    writer.publish()
 
     def add(
         self,
@@ -156,20 +158,26 @@ class MegatronWriter:
         self.num_documents += len(lengths)
         self._document_start += int(lengths.sum())
 
-    def publish(self) -> None:
-        """Give the files their names. The tokens go last: alone, they would be read wrongly."""
+    def finish(self) -> dict[str, Path]:
+        """Complete the hidden files. Returns them, by the endings of their final names."""
         if not self.num_tokens:
             raise ValueError(f"{self._data_path} would be empty. Add at least one token.")
         if self._document_start != self.num_tokens:
             raise ValueError(f"The last document of {self._data_path} has not ended.")
         self._finish_index()
+        for file in filter(None, (self._index, self._mask, self._data)):
+            atomic.sync(file)
+        paths = {".bin": self._data_path, ".idx": self._index_path}
+        paths |= {".bin.loss": self._mask_path} if self._mask else {}
+        return {ending: self._hidden(path) for ending, path in paths.items()}
+
+    def publish(self) -> None:
+        """After `finish`, name the files. The tokens go last: alone, they would be read wrongly."""
         files = {
             self._index_path: self._index,
             self._mask_path: self._mask,
             self._data_path: self._data,
         }
-        for file in filter(None, files.values()):
-            atomic.sync(file)
         # All are compared first, so that no new mask or index ends up beside old tokens, and no
         # old mask beside new ones.
         existing = [*filter(os.path.lexists, files)]

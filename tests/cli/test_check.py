@@ -42,7 +42,7 @@ def test_every_bad_file_is_reported(cli):
     write_npy("b/negative.npy", [*GOOD, -1], "int32")
     Path("b/text.bin").write_text("Some words that are no tokens at all.")
     other = '[[sources]]\nname = "b"\npaths = ["missing/*", "b"]\n'
-    Path("r.toml").write_text(RECIPE + other)
+    Path("r.toml").write_text('allow = ["same_tokens"]' + RECIPE + other)
     assert faults(cli, "r.toml") == [
         ("delimiter", "joined.bin"),
         ("format", "short.bin"),

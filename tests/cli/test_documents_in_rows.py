@@ -28,8 +28,8 @@ def test_index_spares_the_scan_and_changes_neither_rows_nor_state(cli, monkeypat
     paths = [
         write_npy("x/a.npy", TOKENS),
         write_npy("y/a.npy", TOKENS[::-1]),
-        corpora.write_olmo("b.npy", TOKENS, lengths=[1000] * 3),
-        write_megatron("c", TOKENS),
+        corpora.write_olmo("b.npy", TOKENS + 1, lengths=[1000] * 3),
+        write_megatron("c", TOKENS[1:]),
     ]
     recipe = save(
         Source("a", ["x", "y", *paths[2:]], dtype="uint32", packing="best_fit", index_dir=index_dir)
@@ -120,7 +120,7 @@ def test_check_reports_every_mask_that_does_not_fit(cli):
     masks = {"good": TOKENS % 2, "short": TOKENS[1:] % 2, "zero": TOKENS * 0, "odd": TOKENS}
     for name, mask in masks.items():
         write_raw(f"{write_npy(f'a/{name}.npy', TOKENS)}.loss", mask, "uint8")
-    problems = cli.json("check", "a", status=1)["problems"]
+    problems = cli.json("check", "a", "--allow", "same_tokens", status=1)["problems"]
     assert sorted((p["kind"], Path(p["file"]).name) for p in problems) == [
         ("mask", f"{name}.npy.loss") for name in ("odd", "short", "zero")
     ]

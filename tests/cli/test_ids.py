@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from pipeline_data import Recipe, TokenFile, TokenStream
-from pipeline_data.cli.manifest import Manifest
+from pipeline_data.formats.manifest import Manifest
 
 from .support import contents, documents_in, masks_in, recipe_in, write_bpe, write_records
 

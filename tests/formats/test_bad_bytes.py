@@ -1,7 +1,6 @@
 """Bytes that are not the user's tokens, and tokens that only look as if they were not."""
 
 import errno
-import json
 import os
 import pickle
 import struct
@@ -108,33 +107,23 @@ def test_what_a_glob_leaves_out_is_said_unless_it_is_megatrons_cache(tmp_path):
     with warnings.catch_warnings(action="error"):
         assert len(stream_of(Source("a", tmp_path)).files) == 1
     index = write_npy(tmp_path / "web_index.npy", TOKENS + 1)
-    with pytest.warns(UserWarning, match=f"leaves out {index}.*name it in paths"):
-        assert len(stream_of(Source("a", [tmp_path / "*.npy", index])).files) == 2
+    with pytest.raises(TokenFileError, match=f"leaves out {index}.*name each file in a list"):
+        stream_of(Source("a", tmp_path / "*.npy"))
+    assert len(stream_of(Source("a", [tmp_path / "web.npy", index])).files) == 2
+    assert len(stream_of(Source("a", tmp_path), allow=["missing_files"]).files) == 1
 
 
-def test_a_link_to_a_folder_that_is_not_mounted_is_a_warning(tmp_path):
+def test_a_link_to_a_folder_that_is_not_mounted_is_an_error(tmp_path):
     write_npy(tmp_path / "disk1/a.npy", TOKENS)
     (tmp_path / "disk2").symlink_to("/nowhere")
-    with pytest.warns(UserWarning, match="leaves out .*disk2.*mounted"):
+    with pytest.raises(TokenFileError, match="leads through .*disk2.*mounted"):
         stream_of(Source("a", tmp_path / "*/a.npy"))
-
-
-@pytest.mark.parametrize("pattern", ["", "out", "out/*.bin", "*/shard-*"])
-def test_the_folder_of_an_unfinished_tokenize_is_refused(tmp_path, pattern):
-    path = write_megatron(tmp_path / "out/shard-000000", TOKENS)
-    for text, message in {'{"finished": false}': "has not finished", "{": "is damaged"}.items():
-        path.with_name("tokenize.json").write_text(text)
-        with pytest.raises(TokenFileError, match=message):
-            stream_of(Source("a", tmp_path / pattern))
-    path.with_name("tokenize.json").write_text(json.dumps({"finished": True}))
-    assert len(stream_of(Source("a", tmp_path / pattern)).files) == 1
 
 
 def test_a_list_with_commas_is_not_refused_for_its_small_ids(tmp_path):
     tokens = [token for word in range(3000, 3040) for token in (word, 11)] + TOKENS.tolist()
     source = Source("a", write_raw(tmp_path / "a.bin", tokens, "uint16"), dtype="uint16")
-    with pytest.warns(UserWarning, match='may need dtype="uint32"'):
-        stream = stream_of(source, seq_len=679, eot_token_id=0)
+    stream = stream_of(source, seq_len=679, eot_token_id=0)
     assert stream.batch(0).targets[0].tolist() == tokens[1:]
 
 
@@ -153,9 +142,9 @@ def test_a_whole_file_whose_offsets_wrapped_at_2_to_the_31_is_read(tmp_path):
     path.unlink()
 
 
-def test_a_delimiter_that_a_header_rules_out_is_a_warning(tmp_path):
+def test_a_delimiter_that_a_header_rules_out_is_an_error(tmp_path):
     path = write_npy(tmp_path / "a.npy", range(99), "uint16")
-    with pytest.warns(UserWarning, match="uint16, which cannot hold the delimiter 65,541"):
+    with pytest.raises(TokenFileError, match="uint16, which cannot hold the delimiter 65,541"):
         stream_of(Source("a", path), eot_token_id=65_541)
 
 

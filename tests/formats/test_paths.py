@@ -41,8 +41,8 @@ def test_a_folder_passes_over_side_files_hidden_files_and_companions(tmp_path):
 
 
 def test_a_glob_matches_files_folders_and_megatron_prefixes(tmp_path):
-    for name in ("p-1_text", "p-2_text", "q/p-3_text"):
-        write_megatron(tmp_path / name, np.arange(20) + len(name))
+    for number, name in enumerate(["p-1_text", "p-2_text", "q/p-3_text"]):
+        write_megatron(tmp_path / name, np.arange(20) + number)
     assert found(tmp_path, "p-?_text") == found(tmp_path, "p-*") == ["p-1_text.bin", "p-2_text.bin"]
     assert found(tmp_path, "[q]") == found(tmp_path, "**/p-3*.bin") == ["q/p-3_text.bin"]
 
@@ -85,26 +85,20 @@ def test_a_file_named_twice_is_an_error(tmp_path, patterns):
     write_megatron(tmp_path / "corpus/a", np.arange(20))
     if "l/a" in patterns:
         (tmp_path / "corpus/l").symlink_to(tmp_path / "corpus")
-    with pytest.raises(TokenFileError, match=r"a\.bin is named twice"):
+    with pytest.raises(TokenFileError, match=r"a\.bin (is named twice|has the same tokens)"):
         found(tmp_path / "corpus", *patterns)
 
 
 def test_a_hard_link_is_the_same_file(tmp_path):
     write(tmp_path, "a")
     (tmp_path / "b").hardlink_to(tmp_path / "a")
-    with pytest.raises(TokenFileError, match="a alias .*b is named twice"):
+    with pytest.raises(TokenFileError, match="b has the same tokens as .*a"):
         found(tmp_path, ".")
-
-
-def test_copies_are_different_files(tmp_path):
-    write_npy(tmp_path / "a", np.arange(20))
-    write_npy(tmp_path / "b", np.arange(20))
-    assert found(tmp_path, ".") == ["a", "b"]
 
 
 def test_a_search_may_not_mix_formats_but_a_list_may(tmp_path):
     write_megatron(tmp_path / "a", np.arange(20))
-    write_raw(tmp_path / "b.bin", np.arange(20))
+    write_raw(tmp_path / "b.bin", np.arange(1, 21))
     with pytest.raises(TokenFileError, match=r"a\.bin is megatron, and .*b\.bin is raw"):
         found(tmp_path, ".", dtype="uint32")
     assert found(tmp_path, "a", "b.bin", dtype="uint32") == ["a.bin", "b.bin"]
@@ -185,5 +179,5 @@ def test_a_stray_file_beside_headerless_ones_is_not_taken_for_tokens(tmp_path, s
 
 def test_headerless_shards_may_be_numbered_in_their_extension(tmp_path):
     for name in ("tokens.000", "tokens.001"):
-        write_raw(tmp_path / name, np.arange(20))
+        write_raw(tmp_path / name, np.arange(20) + int(name[-1]))
     assert len(found(tmp_path, ".", dtype="uint32")) == 2

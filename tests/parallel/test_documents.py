@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from pipeline_data import ExchangeError, Phase, PipelineLoader, Source, TokenFileError
-from tests.corpora import stream_of, write_megatron, write_npy, write_raw
+from tests.corpora import documents, stream_of, write_megatron, write_npy, write_olmo, write_raw
 from tests.parallel.expected import FIELDS, assert_is_share, steps_of
 from tests.parallel.ranks import topology_of
 
@@ -122,3 +122,24 @@ def test_balance_needs_document_ends(tmp_path):
     stream = stream_of(Source("a", write_npy(tmp_path / "a.npy", range(99))))
     with pytest.raises(TokenFileError, match="for balance=True.*a.npy.*eot_token_id"):
         PipelineLoader(stream, micro_batch_size=1, balance=True)
+
+
+def balance_with(streams):
+    stream, topology = streams[dist.get_rank() == 3], topology_of(dp=4)
+    loader = PipelineLoader(stream, topology, micro_batch_size=1, balance=True, timeout=60)
+    with pytest.raises(ExchangeError, match="the ends to balance by from step 0 on is"):
+        next(iter(loader))
+
+
+def test_ranks_compare_the_ends_of_every_phase(ranks, tmp_path):
+    """One node lacks the table of a source that the last phase does not draw from."""
+    streams = []
+    for node in (tmp_path / "0", tmp_path / "1"):
+        early = write_olmo(node / "a.npy", documents(900, 0), lengths=[9] * 100)
+        late = write_olmo(node / "b.npy", documents(900, 1), lengths=[9] * 100)
+        sources = [Source(p.stem, p, dtype="uint32", weight=1) for p in (early, late)]
+        streams.append(
+            stream_of(*sources, eot_token_id=0, phases=[Phase(5, weights={"a": 0, "b": 1})])
+        )
+    early.with_suffix(".csv.gz").unlink()
+    ranks.run(balance_with, streams)

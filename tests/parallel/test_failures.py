@@ -72,7 +72,7 @@ def make_loader(streams, layout, options):
     [
         ({"seed": 7}, {}, ["seed is", "7 on", "0 on", "rank 3"]),
         ({"phases": [Phase(900, skip_steps=1)]}, {}, ["weights and phases"]),
-        ({"eot_token_id": 1}, {}, ["eot_token_id is"]),
+        ({"eot_token_id": 1, "allow": "wrong_delimiter"}, {}, ["eot_token_id is"]),
         ({}, {"micro_batch_size": 4}, ["micro_batch_size is"]),
         ({}, {"end_step": 9}, ["end_step is"]),
     ],

@@ -134,7 +134,7 @@ def test_a_closed_loader_refuses_rather_than_ends(stream):
 
 
 def test_a_read_error_loses_no_micro_batch(tmp_path):
-    stream = stream_of(counting_source(tmp_path, "a", [4 * 8 + 1]))
+    stream = stream_of(counting_source(tmp_path, "a", [4 * 8 + 1]), allow="touched_files")
     path = stream.files[0].path
     loader = PipelineLoader(stream, micro_batch_size=4, prefetch=0)
     micro_batches = loader.micro_batches()

@@ -306,9 +306,10 @@ def test_stats_are_flat_and_count_consumed_steps(stream):
 
 @pytest.mark.parametrize("prefetch", [0, 3])
 def test_a_read_error_comes_at_its_own_step_and_loses_nothing(tmp_path, prefetch):
-    path = write_npy(tmp_path / "a", [*range(160), 999])
-    stream = stream_of(Source("a", path), vocab_size=200)
-    bad_step = next(step for step in range(5) if 156 in stream.locate(step).offset)
+    tokens = np.arange(161)
+    path = write_npy(tmp_path / "a", np.where(tokens == 81, 999, tokens))
+    stream = stream_of(Source("a", path), vocab_size=200, allow="touched_files")
+    bad_step = next(step for step in range(5) if 80 in stream.locate(step).offset)
     loader = PipelineLoader(stream, micro_batch_size=2, prefetch=prefetch)
     with pytest.raises(TokenFileError, match=f"PP rank 0 .* step {bad_step}. {path} has the id"):
         steps_of(loader)

@@ -49,7 +49,7 @@ def give_wrong_groups():
     inner = mesh_of(outer=2, inner=2).get_group("inner")
     with pytest.raises(ValueError, match="dp and cp share the ranks .* leaves out the CP ranks"):
         Topology.from_groups(dp=dist.group.WORLD, cp=inner)
-    with pytest.warns(UserWarning, match="span 2 of the world's 4 ranks"):
+    with pytest.raises(ValueError, match="span 2 of the world's 4 ranks"):
         Topology.from_groups(dp=inner)
     with pytest.raises(TypeError, match="pp must be a process group"):
         Topology.from_groups(pp=[0, 1])

@@ -1,7 +1,6 @@
 import itertools
 import json
 import time
-import warnings
 
 import numpy as np
 import pytest
@@ -206,21 +205,6 @@ def test_owners_must_share_one_base_sampler(ranks, name):
     ranks.run(differ_in_the_base_on_rank_2, name)
 
 
-def warnings_of_loading(is_shared_out):
-    topology = topology_of(pp=4)
-    first = topology.pp_rank * 10 * is_shared_out
-    source = DataLoader([{"index": first + n} for n in range(4)], 2)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        list(TransposedLoader(source, topology, micro_batch_num=2))
-    return [str(warning.message) for warning in caught]
-
-
-def test_owners_that_yield_the_same_micro_batches_are_warned(ranks):
-    assert ranks.run(warnings_of_loading, True) == [[]] * 4
-    for (message,) in ranks.run(warnings_of_loading, False):
-        assert "the same micro-batches for step 0" in message
-
-
 def use_a_sampler_for_another_layout(mode, micro_batch_num, batch_size):
     topology = topology_of(pp=2, dp=2)
     owned = mpipe_owned_micros(2, micro_batch_num, topology.pp_rank, mode)
@@ -326,9 +310,22 @@ def test_a_new_epoch_of_a_dataset_starts_a_new_pass_too(tmp_path):
     assert take(loader, 1) == [[0, 1]]
 
 
+def load_copies():
+    source, topology = DataLoader([{"index": n} for n in range(4)], 2), topology_of(pp=4)
+    with pytest.raises((ValueError, ExchangeError), match="the same micro-batches for step 0"):
+        list(TransposedLoader(source, topology, micro_batch_num=2))
+    return len(
+        list(TransposedLoader(source, topology, micro_batch_num=2, allow="same_micro_batches"))
+    )
+
+
+def test_owners_that_yield_the_same_micro_batches_are_refused(ranks):
+    assert ranks.run(load_copies) == [2] * 4
+
+
 def resume_after_an_uneven_end():
     def make():
-        data = [{"n": n} for n in range(2 + 3 * dist.get_rank())]
+        data = [{"n": n + 99 * dist.get_rank()} for n in range(2 + 3 * dist.get_rank())]
         return TransposedLoader(StatefulDataLoader(data), topology_of(pp=4), micro_batch_num=4)
 
     loader, resumed = make(), make()

@@ -145,7 +145,7 @@ def test_no_command_shows_a_signature(cli, folder, arguments):
 def test_a_malformed_recipe_shows_no_signature(source):
     source = json.loads(json.dumps(source).replace("{0}", "https://host/a?sig=hush"))
     source = {"paths": "a"} | source if isinstance(source, dict) else source
-    with pytest.raises(RecipeError, match="https://host/a") as caught:
+    with pytest.raises(RecipeError, match=r"https://\.\.\.") as caught:
         Recipe.from_dict({"seq_len": 4, "global_batch_size": 4, "sources": [source]})
     assert "hush" not in all_that_shows(caught.value)
 

@@ -217,18 +217,11 @@ def test_no_secret_is_in_a_recipe_a_pickle_a_state_a_log_or_a_message(folder, tm
     assert "hush" not in repr(shown) and SECRET_KEY not in repr(shown)
 
 
-@pytest.mark.parametrize(("by_name", "most"), [(False, 4), (True, 5)])
+@pytest.mark.parametrize(("by_name", "most"), [(False, 5), (True, 7)])
 def test_opening_a_pair_takes_few_requests(folder, by_name, most):
     names = [f"web/{number}" for number in range(10)]
     for number, name in enumerate(names):
         corpora.write_megatron(folder.path / name, np.arange(4000) + number, lengths=[2] * 2000)
     paths = [f"{folder.url}/{name}.bin" for name in names] if by_name else f"{folder.url}/web"
     corpora.stream_of(Source("web", paths, storage_options=NO_HEDGES))
-    assert len(folder.proxy.take_records()) <= most * len(names) + 10 * (not by_name)
-
-
-def test_a_mask_that_may_be_there_but_is_forbidden_is_a_warning(folder):
-    corpora.write_megatron(folder.path / "a", range(TOKENS))
-    folder.proxy.configure(lambda r: error(403, "AccessDenied") if ".loss" in r.path else None)
-    with pytest.warns(UserWarning, match="whether there is a loss mask .*a.bin.loss"):
-        corpora.stream_of(Source("a", f"{folder.web_url}/a.bin"))
+    assert len(folder.proxy.take_records()) <= most * len(names) + (2 if by_name else 11)

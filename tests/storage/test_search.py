@@ -1,6 +1,5 @@
 import glob
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,13 +10,11 @@ FILES = ["a.bin", ".b.bin", "B.idx", "a/a.bin", "a/b/c.bin", "a/.b/a.bin", ".c/a
 PARTS = ["*", "**", "*.bin", ".*", "?", "[ab]*", "[!a]*", "a", "b", ".b", "a.bin", "link", "none"]
 
 
-@pytest.mark.filterwarnings("ignore:.*leaves out")
 def test_a_pattern_matches_what_the_standard_librarys_glob_matches(tmp_path):
     for name in FILES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "link").symlink_to("a/b")
-    (tmp_path / "broken.bin").symlink_to("gone")
 
     @settings(max_examples=400)
     @given(st.lists(st.sampled_from(PARTS), min_size=1, max_size=4))

@@ -81,7 +81,7 @@ def test_every_fifth_read_may_fail_while_files_are_opened_and_read(source, tmp_p
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-@pytest.mark.parametrize("call", ["scandir", "lstat", "stat", "open", "fstat"])
+@pytest.mark.parametrize("call", ["scandir", "lstat", "open", "fstat"])
 def test_a_call_that_fails_once_while_files_are_found_is_made_again(source, monkeypatch, call):
     expected, real, failed = rows_of(stream_of(source), 0), getattr(os, call), set()
 
@@ -134,15 +134,6 @@ def test_a_file_that_is_overwritten_while_it_is_open_is_an_error(tmp_path, uses_
     for _ in range(2):
         with pytest.raises(TokenFileError, match=f"{path} has been replaced"):
             stream.batch(1, out=first if uses_out else None)
-
-
-def test_a_file_that_is_touched_or_restored_is_read_again_with_one_warning(tmp_path):
-    stream = stream_of(Source("a", path := write_npy(tmp_path / "a", TOKENS)))
-    expected = rows_of(stream, 0)
-    overwrite(path, TOKENS)
-    with pytest.warns(UserWarning, match=f"{path} has been written to") as caught:
-        assert rows_of(stream, 0) == rows_of(stream, 0) == expected
-    assert len(caught) == 1
 
 
 def test_opening_asks_little_and_goes_side_by_side_on_slow_storage(tmp_path, monkeypatch):

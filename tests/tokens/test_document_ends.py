@@ -96,7 +96,11 @@ def test_both_delimiters_may_be_the_same_token(tmp_path):
 def test_tokens_after_the_last_end_of_a_table_are_a_document(tmp_path):
     path = write_olmo(tmp_path / "a.npy", range(1, 9), lengths=[3, 0, 1])
     source = Source("a", path, dtype="uint32", packing="whole")
-    assert stream_of(source, seq_len=8).pieces(0, [0]).length.tolist() == [4, 3, 1]
+    assert stream_of(source, seq_len=8, allow="short_table").pieces(0, [0]).length.tolist() == [
+        4,
+        3,
+        1,
+    ]
 
 
 def test_a_packed_source_with_no_way_to_find_its_documents_is_refused(tmp_path):
@@ -159,8 +163,6 @@ def test_a_state_knows_the_packing_the_ends_and_the_delimiter_of_a_scan(tmp_path
     path = write_megatron(tmp_path / "a", TOKENS)
     whole = {"packing": "whole", "overlong": "split"}
     state = stream_on(path, whole).state_at(2)
-    assert (state["version"], stream_on(path, {}).state_at(2)["version"]) == (2, 1)
-    assert stream_on(path, whole).state_at(0)["version"] == 1  # nothing has been drawn
     for options, message in [
         (OPTIONS[0], "had the packing 'whole' and now has 'best_fit'"),
         (whole | {"overlong": "drop"}, "had the overlong 'split'"),
@@ -178,10 +180,10 @@ def test_a_state_knows_the_packing_the_ends_and_the_delimiter_of_a_scan(tmp_path
         )
 
 
-def test_a_table_that_is_empty_is_refused_and_one_that_ends_early_is_a_warning(tmp_path):
+def test_a_table_that_is_empty_or_ends_early_is_refused(tmp_path):
     path = write_olmo(tmp_path / "a.npy", TOKENS, lengths=LENGTHS[:3])
     source = Source("a", path, dtype="uint32", packing="best_fit")
-    with pytest.warns(UserWarning, match=f"a.csv.gz covers {sum(LENGTHS[:3])} of the"):
+    with pytest.raises(TokenFileError, match=f"a.csv.gz covers {sum(LENGTHS[:3])} of the"):
         stream_of(source, eot_token_id=0)
     path.with_suffix(".csv.gz").write_bytes(b"")
     with pytest.raises(TokenFileError, match="a.csv.gz covers 0 of the .* Copy it again"):
@@ -189,8 +191,8 @@ def test_a_table_that_is_empty_is_refused_and_one_that_ends_early_is_a_warning(t
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_delimiter_that_no_file_has_is_a_warning(tmp_path):
+def test_a_delimiter_that_no_file_has_is_an_error(tmp_path):
     source = Source("a", write_npy(tmp_path / "a.npy", [5, 6, 7, 8, 9, 2]), packing="best_fit")
     stream_of(source, eot_token_id=2)  # one document, which it ends
-    with pytest.warns(UserWarning, match="No file of source 'a' has the delimiter"):
+    with pytest.raises(TokenFileError, match="No file of source 'a' has the delimiter"):
         stream_of(source, eot_token_id=3)

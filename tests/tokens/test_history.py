@@ -148,7 +148,7 @@ def test_a_state_beyond_max_passes_is_an_error(stream):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state | {"version": 3}, "format version 3.*Update pipeline_data"),
+        (lambda state: state | {"version": 4}, "format version 4.*Update pipeline_data"),
         (lambda state: {"version": 7}, "format version 7"),
         (lambda state: {"loader": state}, r"not the keys \['loader'\]"),
         (lambda state: None, "not NoneType"),

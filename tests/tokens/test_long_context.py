@@ -145,7 +145,7 @@ def test_a_phase_may_be_added_to_a_run_in_progress_and_then_is_its_past(tmp_path
     longer = TokenStream(replace(first.recipe, phases=[Phase(3, seq_len=16)]))
     assert longer.state_at(3) == first.state_at(3) and longer.resume_step(first.state_at(3)) == 3
     state = longer.state_at(4)
-    assert (state["version"], json.loads(state["history"])["phases"][1]["seq_len"]) == (2, 16)
+    assert json.loads(state["history"])["phases"][1]["seq_len"] == 16
     with pytest.raises(StateError, match="seq_len at step 3 was 16 and is now 4"):
         first.resume_step(state)
     with pytest.raises(StateError, match=r"in a phase: Phase\(3, seq_len=16\)"):

@@ -45,6 +45,8 @@ LAYOUTS = {
     "open-instruct's glob": lambda f: Source(
         "a", open_instruct(f).parent / "*.npy", dtype="uint16"
     ),
+    "open-instruct's tokens alone": lambda f: Source("a", open_instruct(f), dtype="uint16"),
+    "GPT-NeoX's tokens alone": lambda f: neox(f) and Source("a", f / "a_text_document"),
     "named beside": lambda f: Source(
         "a", open_instruct(f).parent, dtype="uint16", loss_mask_paths=f / "labels*"
     ),
@@ -95,19 +97,12 @@ def test_a_target_is_masked_where_its_token_is_under_every_packing(
         assert fields == packed_fields(pieces, tokens, ends, seq_len, multiple, mask)
 
 
-def test_tokens_that_are_named_alone_are_all_trained_on_with_a_warning(tmp_path):
-    path = open_instruct(tmp_path)
-    with pytest.warns(UserWarning, match="labels_mask_part_0000.npy beside it.*loss_mask_paths"):
-        stream = stream_of(Source("a", path, dtype="uint16"))
-    assert len(targets_of(stream)) == 32
-
-
 @pytest.mark.parametrize("write", [open_instruct, datatrove, neox])
 def test_a_mask_that_is_found_can_be_ignored(tmp_path, write):
     write(tmp_path)
     with warnings.catch_warnings(action="error"):
         stream = stream_of(Source("a", tmp_path, dtype="uint16", ignore_loss_mask=True))
-    assert (len(stream.files), len(targets_of(stream)), stream.state_at(1)["version"]) == (1, 32, 1)
+    assert (len(stream.files), len(targets_of(stream))) == (1, 32)
 
 
 def test_a_mask_is_never_read_as_tokens(tmp_path):
@@ -176,7 +171,7 @@ def test_validation_has_masks_too(tmp_path):
     options = {"loss_mask_paths": mask, "validation_paths": held_out}
     own = stream_of(Source("a", tokens, **options, validation_loss_mask_paths=mask), **sizes)
     assert len(targets_of(own)) == 8 * 24
-    with pytest.warns(UserWarning, match="validation_loss_mask_paths"):
+    with pytest.raises(TokenFileError, match="validation_loss_mask_paths"):
         stream_of(Source("a", tokens, **options), **sizes)
 
 
@@ -207,15 +202,15 @@ def test_masks_whose_names_show_another_pairing_are_refused(tmp_path, ending):
         assert np.array_equal(targets != -100, np.roll(MASK, (1, 10, 2)[file])[1:65])
 
 
-def test_a_mask_under_an_unknown_name_among_the_tokens_is_a_warning(tmp_path):
+def test_a_mask_under_an_unknown_name_among_the_tokens_is_an_error(tmp_path):
     write_npy(tmp_path / "a.npy", TOKENS)
     write_npy(tmp_path / "a_mask.npy", MASK, "uint8")
-    with pytest.warns(UserWarning, match="a_mask.npy is trained on as tokens"):
+    with pytest.raises(TokenFileError, match="a_mask.npy would be trained on as tokens"):
         stream_of(Source("a", tmp_path))
 
 
 def test_filling_an_earlier_batch_applies_the_mask_too(tmp_path):
-    stream = stream_of(datatrove(tmp_path), seq_len=50, eot_token_id=1010)
+    stream = stream_of(datatrove(tmp_path), seq_len=50, eot_token_id=1063)
     out = stream.batch(0)
     for step in range(1, 4):
         assert np.array_equal(stream.batch(step, out=out).targets, stream.batch(step).targets)

@@ -40,9 +40,9 @@ def packed_stream(folder, files, seq_len, global_batch_size=None, **options):
         write_megatron(folder / str(n), 1 + np.arange(sum(lengths)), "int32", lengths=lengths)
         for n, lengths in enumerate(files)
     ]
-    source = Source("a", paths, **options)
-    size = global_batch_size or stream_of(source, seq_len=seq_len).num_windows["a"]
-    return stream_of(source, seq_len=seq_len, global_batch_size=size)
+    source, settings = Source("a", paths, **options), {"seq_len": seq_len, "allow": "same_tokens"}
+    size = global_batch_size or stream_of(source, **settings).num_windows["a"]
+    return stream_of(source, **settings, global_batch_size=size)
 
 
 def check_pass(stream, files, packing, overlong=None, multiple=1):

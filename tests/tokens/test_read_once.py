@@ -167,7 +167,7 @@ def test_memory_grows_neither_with_the_stage_nor_with_files_never_drawn(tmp_path
     with open(paths[1], "wb") as file:
         file.truncate(4 * 8 * 10**6)
     tracemalloc.start()
-    ReadOnceDataset(paths, 8, [1, 0], 0, 10**9, 0).get_numpy(20_000, 0, 8, 0, 1)
+    ReadOnceDataset(paths, 8, [1, 0], 0, 10**9, 0, allow="zeros").get_numpy(20_000, 0, 8, 0, 1)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak_bytes < 20_000 * 128 / 2

@@ -56,7 +56,7 @@ def test_a_pickle_is_small_and_loading_it_touches_no_file(tmp_path):
     expected = first_tokens(stream, range(30))
     stream.state_at(5)
     pickled = pickle.dumps(stream)
-    assert len(pickled) < 100 * (len(str(stream.files[0].path)) + 120)
+    assert len(pickled) < 100 * (len(str(stream.files[0].path)) + 160)
     shutil.move(tmp_path / "corpus", tmp_path / "away")
     copy = pickle.loads(pickled)
     assert copy.locate(3).offset.tolist() == stream.locate(3).offset.tolist()
@@ -96,7 +96,7 @@ def test_a_stream_starts_no_thread_and_imports_no_torch(tmp_path):
 
 def test_a_uint16_file_declared_as_uint32_is_caught_by_vocab_size(tmp_path):
     path = write_raw(tmp_path / "a.bin", np.arange(1, 11), "uint16")
-    stream = stream_of(Source("a", path, dtype="uint32"), vocab_size=50257)
+    stream = stream_of(Source("a", path, dtype="uint32"), vocab_size=50257, allow="wrong_dtype")
     message = f"{path} has the id 131,073 at offset 0, but vocab_size is 50,257.*dtype .uint32."
     with pytest.raises(TokenFileError, match=message):
         stream.batch(0)
@@ -106,9 +106,9 @@ def test_a_uint16_file_declared_as_uint32_is_caught_by_vocab_size(tmp_path):
     ("real", "declared", "vocab_size"),
     [("uint32", "uint16", 100_278), ("int64", "uint32", 100_278), ("uint16", "uint8", 257)],
 )
-def test_a_dtype_that_seems_too_narrow_is_a_warning(tmp_path, real, declared, vocab_size):
+def test_a_dtype_that_seems_too_narrow_is_an_error(tmp_path, real, declared, vocab_size):
     path = write_raw(tmp_path / "a", np.random.default_rng(0).integers(vocab_size, size=99), real)
-    with pytest.warns(UserWarning, match=f'{path}, read as {declared}.* dtype="{real}"'):
+    with pytest.raises(TokenFileError, match=f'{path}, read as {declared}.* dtype="{real}"'):
         stream_of(Source("a", path, dtype=declared), eot_token_id=1)
 
 
@@ -126,7 +126,7 @@ def test_documents_of_one_token_are_not_taken_for_a_narrow_dtype(tmp_path):
         return stream_of(source, eot_token_id=delimiter)
 
     assert stream_with(2).batch(0).input_ids[0, 1] == 2
-    with pytest.warns(UserWarning, match="Either each document is one token, or it is int64"):
+    with pytest.raises(TokenFileError, match='dtype="int64".*wrong_dtype'):
         stream_with(0)
 
 

@@ -55,7 +55,7 @@ def test_a_share_is_held_out_from_the_end_and_a_source_may_be_for_validation_alo
 
 def test_held_out_tokens_that_make_no_window_are_a_warning(tmp_path):
     sources = [
-        counting_source(tmp_path, n, [99], validation_tokens=k) for n, k in [("a", 3), ("b", 9)]
+        counting_source(tmp_path, n, [99], k, validation_tokens=k) for n, k in [("a", 3), ("b", 9)]
     ]
     with pytest.warns(UserWarning, match="'a' is missing from validation"):
         stream_of(*sources, split="validation")

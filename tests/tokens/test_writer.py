@@ -12,6 +12,7 @@ def write(prefix, *batches, dtype="<u2"):
     with MegatronWriter(prefix, np.dtype(dtype)) as writer:
         for tokens, ends in batches:
             writer.add(np.array(tokens, dtype), np.array(ends, np.int64))
+        writer.finish()
         writer.publish()
 
 

@@ -26,6 +26,7 @@ eot_token_id = 0
 bos_token_id = 1
 vocab_size = 60000
 ignore_boundary_targets = true
+allow = ["same_tokens"]
 batch_size_ramp = { start = 2, increment = 2, samples = 10 }
 [[sources]]
 name = "a"
@@ -131,6 +132,7 @@ def state(random: Random, folder: Path) -> None:
     damaged = random.choice(
         [
             damage.of_json(random, saved),
+            saved | {"step": random.randrange(12)},
             saved | {"history": json.dumps(damage.of_json(random, json.loads(text)))},
             saved
             | {"history": damage.of_bytes(random, text.encode(), len(text)).decode("latin-1")},

@@ -131,6 +131,7 @@ def _random_settings(random: Random) -> dict[str, Any]:
         "max_seq_len": random.choice([None, None, _MAX_SEQ_LEN]),
         "global_batch_size": ROWS,
         "seed": random.getrandbits(32),
+        "allow": ["touched_files"],
     }
     settings["eot_token_id"], settings["bos_token_id"] = delimiters = random.choice(_DELIMITERS)
     if delimiters != (None, None):

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ..manifest import Manifest
+from ...formats.manifest import Manifest
 
 _SEQ_LEN = 1024
 _LONGEST_SEQ_LEN = 32768

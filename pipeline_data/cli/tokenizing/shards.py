@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from ...formats.manifest import Manifest, checksum
+from ...storage.paths import LOCAL
 from ...tokens.writer import MegatronWriter, smallest_dtype
 from ..console import CommandError
-from ..manifest import Manifest
 from .converter import Converter, Part, Tokenized
 from .workers import tokenize_parts
 
@@ -81,6 +82,9 @@ class ShardWriter:
             }
             if stats:
                 shard |= {"source": source or self._converter.kind, **stats.findings()}
+            written = writer.finish()
+            if not known or "crc32" in known:
+                shard["crc32"] = {end: checksum(LOCAL, str(path)) for end, path in written.items()}
             if not known:
                 # Before the shard appears, so that every shard in the folder is accounted for.
                 self._manifest.shards.append(shard)

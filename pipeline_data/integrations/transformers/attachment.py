@@ -64,13 +64,14 @@ class Attachment:
         self._loss: proof.Loss | None = None  # in training
         self._num_losses = 0
         trainer.compute_loss = self._compute_loss
-        for name, wrapper in {
+        wrappers: dict[str, Method] = {
             "get_batch_samples": self._get_batch_samples,
             "evaluation_loop": self._evaluation_loop,
             "training_step": partial(self._step, "training_step"),
             "prediction_step": partial(self._step, "prediction_step"),
             "_prepare_dataset": _leave_unprepared,  # TRL's
-        }.items():
+        }
+        for name, wrapper in wrappers.items():
             if hasattr(trainer, name):
                 setattr(trainer, name, partial(wrapper, getattr(trainer, name)))
 

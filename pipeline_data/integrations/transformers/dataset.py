@@ -1,5 +1,6 @@
 """A stream as a dataset, which finds the `Trainer` that it is given to."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Sequence
@@ -38,13 +39,6 @@ class StreamDataset(Dataset[Item]):
             right for any causal model, but takes more time and memory.
     """
 
-    def __new__(cls, *_: Any, **__: Any) -> Self:
-        if cls is StreamDataset and "trl" in sys.modules:
-            from .trl import DatasetForTRL
-
-            return object.__new__(DatasetForTRL)
-        return object.__new__(cls)
-
     def __init__(
         self,
         stream: TokenStream,
@@ -66,6 +60,14 @@ class StreamDataset(Dataset[Item]):
             self._length = settings.num_steps(stream, args) * self._step_rows
         else:
             self._length = sum(stream.num_windows.values())  # without the rows of padding
+
+    @functools.wraps(__init__)  # for its signature
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        if cls is StreamDataset and "trl" in sys.modules:
+            from .trl import DatasetForTRL
+
+            return object.__new__(DatasetForTRL)
+        return object.__new__(cls)
 
     @property
     def keeps_documents_apart(self) -> bool:

@@ -73,7 +73,9 @@ def _write_sources(folder: Path, num_tokens: int) -> list[Source]:
 
 
 def _stream(sources: list[Source], seq_len: int, batch_size: int) -> TokenStream:
-    return TokenStream(Recipe(sources, seq_len=seq_len, global_batch_size=batch_size))
+    return TokenStream(
+        Recipe(sources, seq_len=seq_len, global_batch_size=batch_size, allow="zeros")
+    )
 
 
 def _slowest(stream: TokenStream, dp_size: int, num_steps: int) -> list[list[float]]:

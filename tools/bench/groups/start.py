@@ -140,7 +140,9 @@ def _zeros(folder: Path, num_files: int, file_windows: int) -> Path:
 def _plain_start(folder: Path, step: int = 0) -> Cost:
     def first_batch() -> Batch:
         source = Source("all", folder, dtype="uint16")
-        recipe = Recipe([source], seq_len=1, global_batch_size=STEP_ROWS)
+        recipe = Recipe(
+            [source], seq_len=1, global_batch_size=STEP_ROWS, allow=["zeros", "wrong_dtype"]
+        )
         return TokenStream(recipe).batch(step, range(8))
 
     cost, batch = cost_of(first_batch)

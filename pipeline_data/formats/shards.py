@@ -1,0 +1,85 @@
+"""What `tokenize.json` says of the files that a source names."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Collection, Iterator
+from posixpath import basename, dirname, join
+from typing import Any, NamedTuple
+
+from .. import _checks
+from .._allow import doubt
+from ..errors import TokenFileError
+from ..storage.paths import read_whole
+from ..storage.search import Search
+from ..storage.store import Kind
+from ..storage.survey import Survey
+from .manifest import MANIFEST_NAME, Manifest, ManifestError
+
+_OF_TOKENIZE = re.compile(r"(-\d{6}\.(bin|idx)|/tokenize\.json)$")
+
+
+class Shard(NamedTuple):
+    """A file that `tokenize` wrote."""
+
+    folder: str
+    manifest: Manifest
+    entry: dict[str, Any]
+
+    @property
+    def has_mask(self) -> bool:
+        return "targets" in self.entry
+
+
+def manifest_in(store: Survey, folder: str) -> Manifest | None:
+    def fetch() -> Manifest | None:
+        path = join(folder, MANIFEST_NAME)
+        return Manifest.parse(path, read_whole(store, path)) if store.has_side_file(path) else None
+
+    return store.remember((MANIFEST_NAME, folder), fetch)
+
+
+def shard_of(store: Survey, path: str, num_tokens: int | None = None) -> Shard | None:
+    """It follows links. With `num_tokens` it also knows a shard that has been renamed."""
+    for name in store.names_of(path) if path.endswith(".bin") else ():
+        if manifest := manifest_in(store, folder := dirname(name)):
+            entry = manifest.by_name.get(basename(name))
+            if not entry and (same := manifest.by_size.get(num_tokens)):
+                is_gone = not store.has_side_file(join(folder, f"{same['name']}.bin"))
+                entry = same if is_gone else None
+            if entry:
+                return Shard(folder, manifest, entry)
+    return None
+
+
+def incomplete_folders(
+    store: Survey, pattern: str, candidates: Collection[str]
+) -> Iterator[TokenFileError]:
+    """For a folder or a glob, which has found `candidates`."""
+    for folder in sorted({dirname(path) for path in candidates if _OF_TOKENIZE.search(path)}):
+        try:
+            manifest = manifest_in(store, folder)
+        except ManifestError as error:
+            yield error
+            continue
+        if manifest and not manifest.finished:
+            yield ManifestError(
+                f"`tokenize` has not finished {folder}. Run it again: it goes on from there. To "
+                f"train on what is there, move {join(folder, MANIFEST_NAME)} away."
+            )
+        elif manifest:
+            absent = (path for path in manifest.shard_paths(folder) if path not in candidates)
+            if lost := [p for p in absent if _would_match(store, pattern, p) and not store.kind(p)]:
+                yield doubt(
+                    "missing_files",
+                    f"{folder} has lost {len(lost):,} of its {len(manifest.shards):,} shards: "
+                    f"{_checks.listed([*map(basename, lost)], ', ')}. Copy them again.",
+                )
+
+
+def _would_match(store: Survey, pattern: str, path: str) -> bool:
+    if store.kind(pattern) is Kind.FOLDER:
+        return True
+    root = Search(store).root(pattern)
+    pattern = glob.escape(root) + pattern.removeprefix(root).rstrip("/")
+    return any(fnmatch.fnmatchcase(path, pattern + end) for end in ("", ".bin", "/*"))
