@@ -6,6 +6,7 @@ import struct
 import warnings
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import numpy as np
 
@@ -129,7 +130,7 @@ def state(random: Random, folder: Path) -> None:
     stream = TokenStream(Recipe.from_toml(folder / "r.toml"))
     saved = stream.state_at(8)
     text = saved["history"]
-    damaged = random.choice(
+    damaged: Any = random.choice(
         [
             damage.of_json(random, saved),
             saved | {"step": random.randrange(12)},

@@ -61,13 +61,14 @@ class StreamDataset(Dataset[Item]):
         else:
             self._length = sum(stream.num_windows.values())  # without the rows of padding
 
-    @functools.wraps(__init__)  # for its signature
     def __new__(cls, *_: Any, **__: Any) -> Self:
         if cls is StreamDataset and "trl" in sys.modules:
             from .trl import DatasetForTRL
 
             return object.__new__(DatasetForTRL)
         return object.__new__(cls)
+
+    functools.update_wrapper(__new__, __init__)  # for its signature
 
     @property
     def keeps_documents_apart(self) -> bool:
