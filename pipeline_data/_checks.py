@@ -86,10 +86,8 @@ def one_of(
 
 
 def shown(value: object) -> str:
-    """What a user has given, for a message. Any URL in it is left out: it may hold a secret."""
-    return re.sub(
-        r"""(?s)(://|(?<=http):/|(?<=https):/).*?(?=['"]([,:)\]}>]|$)|$)""", r"\1...", repr(value)
-    )
+    """What a user has given, for a message. It ends at the first URL, which may hold a secret."""
+    return re.sub(r"(?s)(://|(?<=http):/|(?<=https):/).*", r"\1...", repr(value))
 
 
 def nearest(word: object, choices: Collection[str]) -> str:

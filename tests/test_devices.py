@@ -134,7 +134,9 @@ def new_threads_while_loading(stream):
     before = len(os.listdir("/proc/self/task"))
     loaders = [
         TransposedLoader(itertools.repeat({"pixels": pixels}), None, micro_batch_num=1),
-        PipelineLoader(stream, Topology(cp_size=2), micro_batch_size=2, read_threads=1),
+        PipelineLoader(
+            stream, Topology(cp_size=2), micro_batch_size=2, read_threads=1, context_layout="zigzag"
+        ),
     ]
     for loader in loaders:
         next(iter(loader))

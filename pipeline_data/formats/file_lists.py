@@ -113,11 +113,12 @@ def mask_beside(store: Survey, path: str, report: Report) -> str | None:
     if found := next(filter(store.has_side_file, names), None):
         return found
     # Tokens that are forbidden too get an error when they are opened, which says enough.
-    if store.is_forbidden(names[0]) and store.has_file(path) and not shard_of(store, path):
+    forbidden = next(filter(store.is_forbidden, names), None)
+    if forbidden and store.has_file(path) and not shard_of(store, path):
         report(
             doubt(
                 "missing_masks",
-                f"The server does not say whether there is a loss mask {names[0]}. If there is "
+                f"The server does not say whether there is a loss mask {forbidden}. If there is "
                 "one, get permission to read it, or name its signed URL in loss_mask_paths. If "
                 "there is none, set ignore_loss_mask.",
             )

@@ -9,11 +9,17 @@ from ..errors import TokenFileError
 _WORDS = {"labels_mask": "token_ids", "label_mask": "input_ids"}
 _PAIRED_MASK = re.compile(rf"({'|'.join(_WORDS)})(?=(_part_\d+)?\.npy$)")
 _PAIRED_TOKENS = re.compile(rf"({'|'.join(_WORDS.values())})(?=(_part_\d+)?\.npy$)")
+_OPEN_INSTRUCT_TOKENS = re.compile(r"/token_ids_part_\d+\.npy$")
 _NEOX_LABELS = re.compile(r"_label_document\.bin$")
 
 
 def is_mask(path: str) -> bool:
     return path.endswith(".loss") or bool(tokens_of(path))
+
+
+def is_open_instructs(token_path: str) -> bool:
+    """It writes a mask for every such file."""
+    return bool(_OPEN_INSTRUCT_TOKENS.search(token_path))
 
 
 def is_neox_labels(path: str) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from functools import partial
-from posixpath import dirname, join
+from posixpath import basename, dirname, join
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from .._allow import Report, doubt
 from ..errors import TokenFileError
 from ..storage.store import Kind
 from ..storage.survey import Survey
-from . import megatron, npy
+from . import mask_names, megatron, npy
 from .layout import Candidate, Layout, open_candidate
 from .shards import Shard
 from .stored import Stored, read_sample, sample_ranges
@@ -49,6 +49,8 @@ def report_lost_mask(store: Survey, tokens: TokenFile, shard: Shard | None, repo
     path = os.fspath(tokens)
     if shard and shard.has_mask:
         fault = f"`tokenize` wrote one, {shard.entry['name']}.bin.loss"
+    elif mask_names.is_open_instructs(path):
+        fault = f"open-instruct wrote one, {basename(mask_names.masks_of(path)[1])}"
     elif orphan := _orphan_of(store, path, tokens.num_tokens):
         fault = f"{orphan} has its size, and no tokens of its own"
     else:
@@ -57,11 +59,15 @@ def report_lost_mask(store: Survey, tokens: TokenFile, shard: Shard | None, repo
     report(doubt("missing_masks", f"{message} Copy that to {path}.loss."))
 
 
+def _tokens_name(mask_name: str) -> str:
+    return mask_names.tokens_of(mask_name) or mask_name.removesuffix(".loss")
+
+
 def _orphan_of(store: Survey, path: str, num_tokens: int) -> str | None:
     def orphans(folder: str) -> dict[int, str]:
         names, found = store.names_in(folder) or (), {}
         for name in names:
-            is_orphan = name.endswith(".loss") and name.removesuffix(".loss") not in names
+            is_orphan = mask_names.is_mask(name) and _tokens_name(name) not in names
             if is_orphan and store.kind(mask := join(folder, name)) is Kind.FILE:
                 with store.open(mask) as file:
                     found[file.size_bytes] = mask

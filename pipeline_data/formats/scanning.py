@@ -74,17 +74,17 @@ def scan_of(store: Survey, file: TokenFile, delimiters: Delimiters, report: Repo
     path = os.fspath(file)
     if file.format == "megatron":
         return Scan(store, file, megatron.index_path_of(path), None, report)
-    if table := _table_of(store, file):
+    if table := table_of(store, file):
         return Scan(store, file, table, None, report)
     return Scan(store, file, path, delimiters) if delimiters.ids else None
 
 
 def has_empty_table(store: Survey, file: TokenFile) -> bool:
-    table = _table_of(store, file)
+    table = table_of(store, file)
     return bool(table) and next(_by_table(store, file, str(table)), None) is None
 
 
-def _table_of(store: Survey, file: TokenFile) -> str | None:
+def table_of(store: Survey, file: TokenFile) -> str | None:
     table = splitext(file)[0] + ".csv.gz"
     return table if store.has_side_file(table) else None
 

@@ -81,5 +81,5 @@ def _would_match(store: Survey, pattern: str, path: str) -> bool:
     if store.kind(pattern) is Kind.FOLDER:
         return True
     root = Search(store).root(pattern)
-    pattern = glob.escape(root) + pattern.removeprefix(root).rstrip("/")
+    pattern = glob.escape(root) + pattern.removeprefix(root).rstrip("/").replace("**/", "*")
     return any(fnmatch.fnmatchcase(path, pattern + end) for end in ("", ".bin", "/*"))

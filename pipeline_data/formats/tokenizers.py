@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from posixpath import dirname, join
 from typing import Any, NamedTuple
@@ -49,13 +50,19 @@ def compare_tokenizers(files: Iterable[tuple[TokenFile, Tokenizer | None]], repo
             kinds.setdefault((tokenizer.name, tokenizer.special_ids), []).append((file, tokenizer))
     if len({name for name, _ in kinds}) < 2:
         return
-    known = [(*same[0], _meanings([own for _, own in same])) for same in kinds.values()]
+    # One folder's definition cannot stand for two names.
+    places = {(own.folder, own.name) for same in kinds.values() for _, own in same}
+    shared = {folder for folder, count in Counter(f for f, _ in places).items() if count > 1}
+    known = [(*same[0], _meanings([own for _, own in same], shared)) for same in kinds.values()]
     for (file, own, meanings), (other, theirs, others) in itertools.combinations(known, 2):
         if own.name == theirs.name:
             continue
         if meanings is None or others is None:
             folder = theirs.folder if others is None else own.folder
             fault = f"To have their ids compared, put its {TOKENIZER_NAME} into {folder}."
+            fault += " Give each tokenizer's files a folder of their own first." * (
+                folder in shared
+            )
         elif differing := [n for n, token in meanings.items() if others.get(n, token) != token]:
             n = min(differing)
             fault = (
@@ -70,12 +77,14 @@ def compare_tokenizers(files: Iterable[tuple[TokenFile, Tokenizer | None]], repo
         return
 
 
-def _meanings(same: Sequence[Tokenizer]) -> dict[int, str] | None:
+def _meanings(same: Sequence[Tokenizer], shared: Collection[str]) -> dict[int, str] | None:
     """The token of each id that may occur, or None if no folder has the definition."""
     name, _, _, special_ids = same[0]
     if name == "bytes":
         return {n: f"byte {n}" for n in range(_NUM_BYTE_IDS)}
-    places: list[tuple[Any, str]] = [(t.store, join(t.folder, TOKENIZER_NAME)) for t in same]
+    places: list[tuple[Any, str]] = [
+        (t.store, join(t.folder, TOKENIZER_NAME)) for t in same if t.folder not in shared
+    ]
     for store, path in dict.fromkeys([*places, (LOCAL, name), (LOCAL, join(name, TOKENIZER_NAME))]):
         if store.kind(path) is Kind.FILE:
             return _parse_meanings(path, read_whole(store, path), special_ids)

@@ -10,6 +10,7 @@ import stat
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
 from ..errors import TokenFileError
@@ -23,7 +24,8 @@ OnLink = Callable[[str], None]  # is told of each link that is met
 _NOT_FOUND = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-Version = tuple[int, int]  # of a file: its inode, and when it was last written to, in nanoseconds
+# Of a file: its inode, and the nanosecond at which its content, and anything of it, last changed.
+Version = tuple[int, int, int]
 
 
 class LocalStore:
@@ -35,13 +37,19 @@ class LocalStore:
         self._host = socket.gethostname()
         self._arrival: int | None = None  # when it was unpickled
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _arrival=time.time_ns())
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        return vars(self), get_spawning_popen() is not None
+
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        attributes, is_for_a_worker = state  # which has the files of its parent
+        vars(self).update(attributes)
+        if not is_for_a_worker:
+            self._arrival = time.time_ns()
 
     def is_untouched(self, noted: Version, found: Version) -> bool:
         """A stream may be sent to a node with a copy of its own, which has another time."""
         is_other_file = noted[0] != found[0] or self._host != socket.gethostname()
-        is_copy = is_other_file and self._arrival is not None and found[1] <= self._arrival
+        is_copy = is_other_file and self._arrival is not None and found[2] <= self._arrival
         return noted[1] == found[1] or is_copy
 
     def kind(self, path: str, on_link: OnLink = lambda path: None) -> Kind | None:
@@ -110,7 +118,10 @@ class _LocalFile:
         except BaseException:
             self.close()
             raise
-        self.size_bytes, self.version = status.st_size, (status.st_ino, status.st_mtime_ns)
+        self.size_bytes, self.version = (
+            status.st_size,
+            (status.st_ino, status.st_mtime_ns, status.st_ctime_ns),
+        )
         return descriptor
 
     def close(self) -> None:

@@ -14,10 +14,10 @@ SIGNED_URLS_VARIABLE = "PIPELINE_DATA_SIGNED_URLS"
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _WEB_URL = re.compile(r"(https?://)(?:([^/?#]*)@)?([^?#]*)(?:\?([^#]*))?.*", re.I | re.S)
-# Up to the first /, ? or # it has a colon and does not end like a host, and an @ follows.
+# An @ follows the first /, ? or #. What stands before is no host, or what follows may be one.
 _UNCLEAR_LOGIN = re.compile(
-    r"https?://(?=[^/?#]*:)(?![^/?#]*@[\w-]+:\d+[/?#])"
-    r"(?!([^/?#]*@)?([\w-]+(\.[\w-]+)+|localhost|\[[\w:]+\])(:\d+)?[/?#])[^/?#]*[/?#].*@",
+    r"https?://(?:[^/?#@\[]*:(?!\d+[/?#])[^/?#@]*[/?#].*@"
+    r"|[^/?#]*[/?#].*@(?:[\w.-]+\.[a-z]{2,}|[\d.]{7,}|localhost|[\w.-]+:\d+)/)",
     re.I | re.S,
 )
 _INNER_URL = re.compile(r"[\s,;]\w+://")
@@ -91,7 +91,8 @@ def set_secrets_aside(url: str) -> str:
     if _UNCLEAR_LOGIN.match(url):
         raise RecipeError(
             "A URL has an @ after what may be a password, so it is not clear where its host "
-            "begins. In a password write / as %2F, # as %23, ? as %3F and @ as %40."
+            "begins. In a password write / as %2F, # as %23, ? as %3F and @ as %40. In a path "
+            "write @ as %40."
         )
     if _INNER_URL.search(url) if is_url(url) else "://" in url and not os.path.lexists(url):
         raise RecipeError(

@@ -12,7 +12,7 @@ from ..formats.document_ends import Delimiters, DocumentEnds
 from ..formats.file_lists import Listed, list_files
 from ..formats.masks import Mask, open_mask, report_lost_mask
 from ..formats.own_indexes import own_ends
-from ..formats.scanning import Scan, has_empty_table, scan_of
+from ..formats.scanning import Scan, has_empty_table, scan_of, table_of
 from ..formats.shards import Shard, shard_of
 from ..formats.side_indexes import SideIndex
 from ..formats.token_file import TokenFile
@@ -33,6 +33,14 @@ class Opened(NamedTuple):
     pattern: str
     shard: Shard | None  # if `tokenize` wrote it
     tokenizer: Tokenizer | None
+
+
+def _trains_on_zeros(own: Opened) -> bool:
+    """At its end. Zeros that are masked are padding."""
+    file, mask = own.file, own.mask
+    if not file.ends_in_zeros or not file.num_tokens:
+        return False
+    return not mask or bool(mask.read(file.num_tokens - 1, 1)[0])
 
 
 def surveys_for(allow: Collection[str], retry_seconds: float | None = None) -> Surveys:
@@ -68,7 +76,7 @@ class SourceFiles:
         patterns = source.validation_paths or ()
         files = self._list(patterns, source.validation_loss_mask_paths, self.report)
         bare = next((file for file in files if not file.mask_path), None)
-        if bare and self._trains_with_masks():
+        if bare and self.store_of(bare.path).kind(bare.path) and self._trains_with_masks():
             message = (
                 f"Source {source.name!r} has loss masks, but {bare.path} of its validation_paths "
                 "has none, so its prompts would be targets. Name it in validation_loss_mask_paths."
@@ -120,20 +128,29 @@ class SourceFiles:
 
     def check_tokens(self, opened: Sequence[Opened]) -> None:
         """From samples. The `check` command has a scan of its own."""
-        file_sets.report_zeros([own.file for own in opened if not own.mask], self.report)
+        file_sets.report_zeros([own.file for own in opened if _trains_on_zeros(own)], self.report)
         file_sets.check_dtypes([own.file for own in opened], self._delimiters.ids, self.report)
 
     def check_chats(self, opened: Sequence[Opened]) -> None:
-        if self.source.needs_ends:
-            return
-        name, eot = self.source.name, self._delimiters.eot_token_id
-        for file, _, _, shard, _ in opened:
-            if shard and shard.has_mask and (eot is None or eot != shard.manifest.eot_token_id):
+        masked = [own for own in opened if own.mask or (own.shard and own.shard.has_mask)]
+        # Files that were written alike are found by one pattern, so one stands for them all.
+        for own in () if self.source.needs_ends else {own.pattern: own for own in masked}.values():
+            if self._are_undivided_chats(own):
                 message = (
-                    f"{file.path} holds chats. In windows they would be cut, and see each other. "
-                    f'Give source {name!r} packing="whole".'
+                    f"{own.file.path} holds chats. In windows they would be cut, and see each "
+                    f'other. Give source {self.source.name!r} packing="whole".'
                 )
                 self.report(doubt("cut_chats", message))
+
+    def _are_undivided_chats(self, own: Opened) -> bool:
+        """datatrove's masked files are for pre-training, and open-instruct's have a table."""
+        store, eot = self.store_of(os.fspath(own.file)), self._delimiters.eot_token_id
+        if own.shard:
+            return eot is None or eot != own.shard.manifest.eot_token_id
+        if own.file.format != "megatron":
+            return bool(table_of(store, own.file))
+        ends = None if self._delimiters.ids else own_ends(store, own.file)
+        return bool(ends and ends.num_ends)
 
     def doubtful_file(self, opened: Sequence[Opened]) -> TokenFile | None:
         """The largest that the delimiter is to divide, and that neither starts nor ends with it."""

@@ -58,7 +58,7 @@ def test_every_module_of_a_vendored_copy_imports(monorepo):
     program = f"""
 import importlib, pkgutil, {VENDORED} as package
 for module in pkgutil.walk_packages(package.__path__, "{VENDORED}."):
-    if not module.name.endswith("__main__"):
+    if not module.name.endswith(("__main__", "integrations.torchtitan")):  # it needs that trainer
         print(importlib.import_module(module.name).__name__)
 """
     assert f"{VENDORED}.tokens.stream" in output(python("-c", program, cwd=monorepo)).split()

@@ -1,5 +1,6 @@
 """The tokens are those that the run began with."""
 
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -68,9 +69,25 @@ def test_a_stream_is_sent_to_a_node_with_a_copy_of_its_own(tmp_path):
     shutil.copy(path.rename(tmp_path / "on the first node"), path)
     stream = pickle.loads(sent)
     assert stream.batch(0).targets[0].tolist() == TOKENS[1:].tolist()
-    edit(path)
+    edit(path, in_place=False)
+    os.utime(path, (1, 1))  # as `rsync -a` leaves it
+    with pytest.raises(TokenFileError, match="has been written to"):
+        stream.files[0].read(0, 1)
+
+
+def read_first_step(stream):
     with pytest.raises(TokenFileError, match="has been written to"):
         stream.batch(0)
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_takes_no_replacement_for_a_copy(tmp_path):
+    stream = whole(path := write_npy(tmp_path / "a", TOKENS))
+    edit(path, in_place=False)
+    worker = multiprocessing.get_context("spawn").Process(target=read_first_step, args=[stream])
+    worker.start()
+    worker.join(60)
+    assert worker.exitcode == 0
 
 
 def test_a_worker_that_starts_after_an_edit_notices_it(tmp_path):

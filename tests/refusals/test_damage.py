@@ -28,8 +28,12 @@ def test_dolmas_shard_of_zeros_is_left_out(tmp_path, table, options):
 @pytest.mark.parametrize("num_real", [0, 1000])
 def test_other_files_that_end_in_zeros(tmp_path, num_real):
     path = write_npy(tmp_path / "a", [*TOKENS[:num_real], *[0] * 5000])
-    with pytest.raises(TokenFileError, match="last 4,096 tokens .* are all 0.*again"):
-        stream_of(Source("a", path))
+    for options in (
+        {},
+        {"loss_mask_paths": write_raw(tmp_path / "m", [1] * (num_real + 5000), "u1")},
+    ):
+        with pytest.raises(TokenFileError, match="last 4,096 tokens .* are all 0.*again"):
+            stream_of(Source("a", path, **options))
     write_raw(f"{path}.loss", np.arange(num_real + 5000) < num_real, "uint8")  # so it is padding
     assert stream_of(Source("a", path)).files
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pipeline_data import ReadOnceDataset, Recipe, Source, TokenFileError, TokenStream
-from tests.corpora import stream_of
+from tests.corpora import stream_of, write_olmo
 from tests.tokens.test_masks import MASK, TOKENS, open_instruct
 
 from .support import chats, copy, targets_of, tokenize_chats
@@ -95,3 +95,24 @@ def test_open_instructs_folder_opens_with_its_tokenizer(cli):
         Path("out/tokenizer", name).write_text("{{ messages }} and more words")
     stream = stream_of(Source("a", "out", dtype="uint16"), seq_len=2559, global_batch_size=1)
     assert targets_of(stream) == TOKENS[MASK].tolist()
+
+
+def test_other_writers_chats_are_not_cut_either(cli):
+    answers = tokenize_chats(cli)
+    Path("out/tokenize.json").unlink()
+    tokens = write_olmo(open_instruct(Path("oi")), TOKENS, "uint16", lengths=[16] * 160)
+    for paths in ("out", tokens):
+        with pytest.raises(TokenFileError, match="holds chats"):
+            chats(paths, packing="windows", dtype="uint16" if paths == tokens else None)
+    assert targets_of(chats("out")) == answers
+
+
+@pytest.mark.parametrize("name", ["oi/sft.npy", "elsewhere/token_ids_part_0000.npy"])
+def test_open_instructs_tokens_that_have_left_their_mask(cli, name):
+    Path("elsewhere").mkdir()
+    open_instruct(Path("oi")).rename(name)
+    settings = {"seq_len": 2559, "global_batch_size": 1}
+    with pytest.raises(TokenFileError, match="has no loss mask.*labels_mask_part_0000.npy"):
+        stream_of(Source("a", name, dtype="uint16"), **settings)
+    shutil.copy("oi/labels_mask_part_0000.npy", f"{name}.loss")
+    assert targets_of(stream_of(Source("a", name, dtype="uint16"), **settings)) == [*TOKENS[MASK]]

@@ -68,12 +68,19 @@ def test_datatroves_names_are_compared_by_their_definitions(cli):
     write_bpe("base/tokenizer.json")
     write_bpe("chat/tokenizer.json", special=("</s>", "<|turn|>"))
     assert len(stream_of(Source("a", ["base", "chat"])).files) == 3
+    copy("chat/*.ds*", "base")
+    with pytest.raises(TokenFileError, match="a folder of their own"):
+        stream_of(Source("a", "base"))
+    for path in Path("base").glob("1.ds*"):
+        path.unlink()
     swap_two_ids("chat/tokenizer.json")
     with pytest.raises(TokenFileError, match="'a' in one and 't' in the other"):
         stream_of(Source("a", ["base", "chat"]))
 
 
-@pytest.mark.parametrize("paths", ["a [1]", "a [1]/*.bin", "a*", "*/shard-00000?", "."])
+@pytest.mark.parametrize(
+    "paths", ["a [1]", "a [1]/*.bin", "a*", "*/shard-00000?", ".", "a [1]/**/*.bin"]
+)
 def test_a_folder_that_has_lost_shards(cli, paths):
     answers = tokenize_chats(cli, "a [1]")
     shutil.rmtree("in-0")

@@ -18,11 +18,23 @@ from tests.remote.support import all_that_shows
 
 SIZES = {"seq_len": 8, "global_batch_size": 1}
 SIGNED = "https://host.invalid/a.bin?X-Amz-Signature=hush"
-PASSWORDS = ["hush/hush", "hush#hush", "hush?hush", "12/hush", "/hush", "a@hush/hush", "a'hush/"]
+PASSWORDS = [
+    "hush/hush",
+    "hush#hush",
+    "hush?hush",
+    "12/hush",
+    "/hush",
+    "a@hush/hush",
+    "a'hush/",
+    "a',hush/",
+]
 URLS = [
     *(f"https://me:{password}@host.invalid/a.bin" for password in PASSWORDS),
     *(f"{start}{SIGNED}" for start in ("", " ", "\t", "\xa0", "\ufeff", "a.bin ", '"', "<")),
     "https://host.invalid/b.bin https://me:hush@host.invalid/a.bin",
+    "https://john.doe:123/hush@host.invalid/a.bin",
+    "https://hush/hush@host.invalid/a.bin",
+    "https://me:hush/hush@minio/a.bin",
     "s3://key:hush/hush@bucket/a",
 ]
 
@@ -66,6 +78,4 @@ def test_the_cures_give_the_right_url():
         Source("a", "https://me:a/b@host.invalid/a.bin")
     for url in ("https://me:a%2Fb@host.invalid/a.bin", f" {SIGNED}\n"):
         assert Source("a", url).paths == ("https://host.invalid/a.bin",)
-    assert (
-        Source("a", "http://127.0.0.1:9000/data@v1/a.bin").paths[0].endswith(":9000/data@v1/a.bin")
-    )
+    assert Source("a", "http://minio:9000/data@v1/a.bin").paths[0].endswith(":9000/data@v1/a.bin")

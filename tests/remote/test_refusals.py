@@ -59,3 +59,10 @@ def test_a_page_that_is_no_listing_loses_no_file(folder, body, name, is_later):
 
     folder.proxy.configure(only(is_meant, first(1, Response(200, body=body))))
     assert len(stream_of(Source("a", f"{folder.url}/x")).files) == 9
+
+
+def test_a_path_may_have_an_escaped_at_sign(folder):
+    write_npy(folder.path / "me@team.org/a.npy", TOKENS)
+    assert (
+        stream_of(Source("a", f"{folder.web_url}/me%40team.org/a.npy")).files[0].num_tokens == 1001
+    )

@@ -93,7 +93,8 @@ def test_a_target_is_masked_where_its_token_is_under_every_packing(
     write_raw(f"{path}.loss", mask, "uint8")
     ends = set(np.cumsum(lengths).tolist()) if options else set()
     multiple = options.get("pad_to_multiple", 1)
-    for _, pieces, fields in rows_of(stream_of(Source("a", path, **options), seq_len=seq_len), 0):
+    stream = stream_of(Source("a", path, **options), seq_len=seq_len, allow="cut_chats")
+    for _, pieces, fields in rows_of(stream, 0):
         assert fields == packed_fields(pieces, tokens, ends, seq_len, multiple, mask)
 
 

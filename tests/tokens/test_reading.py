@@ -56,7 +56,7 @@ def test_a_pickle_is_small_and_loading_it_touches_no_file(tmp_path):
     expected = first_tokens(stream, range(30))
     stream.state_at(5)
     pickled = pickle.dumps(stream)
-    assert len(pickled) < 100 * (len(str(stream.files[0].path)) + 160)
+    assert len(pickled) < 100 * (len(str(stream.files[0].path)) + 170)
     shutil.move(tmp_path / "corpus", tmp_path / "away")
     copy = pickle.loads(pickled)
     assert copy.locate(3).offset.tolist() == stream.locate(3).offset.tolist()
