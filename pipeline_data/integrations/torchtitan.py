@@ -71,6 +71,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         config: Config,
         *,
         dp_world_size: int,
+        dp_rank: int,
         max_context_length: int,
         num_tokens_per_microbatch: int,
         **_: Any,
@@ -85,7 +86,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
                 "PipelineLoader."
             )
         self._validator = _callers.innermost("torchtitan.components.validator", "Validator")
-        self._seq_len, self._dp_size = max_context_length, dp_world_size
+        self._seq_len, self._dp_rank, self._dp_size = max_context_length, dp_rank, dp_world_size
         self._micro_batch_size, rest = divmod(num_tokens_per_microbatch, max_context_length)
         if rest:
             raise RecipeError(

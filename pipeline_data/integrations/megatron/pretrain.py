@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
 
+from ... import _allow
 from ...errors import RecipeError, StateError
 from ...tokens.recipe import Recipe
 from ...tokens.stream import TokenStream
@@ -24,6 +25,7 @@ def provider(
     *,
     cross_document_attention: bool = False,
     strict: bool = True,
+    allow: str | Iterable[str] = (),
     **options: Any,
 ) -> Callable[..., tuple[Any, Any, None]]:
     """What `pretrain` takes in place of `train_valid_test_datasets_provider`.
@@ -32,15 +34,17 @@ def provider(
         recipe: By default `recipe_from_args` of Megatron's flags.
         cross_document_attention: Let the documents of a packed source see each other.
         strict: Whether a checkpoint whose past is not this recipe's is an error, or a warning.
+        allow: More words for the recipe, which the flags cannot give.
         options: More arguments for `PipelineLoader`, such as `ownership` and `read_threads`.
     """
     options["cross_document_attention"] = cross_document_attention
+    words = _allow.checked(allow)
     data: _Data | None = None
 
     def provide(num_samples: Any, vp_stage: int | None = None) -> tuple[Any, Any, None]:
         nonlocal data
         if data is None or not vp_stage:  # it is called for each virtual stage, and after a restart
-            data = _Data(recipe, strict, options)
+            data = _Data(recipe, words, strict, options)
         return data.iterators(vp_stage or 0)
 
     provide.is_distributed = True  # type: ignore[attr-defined]
@@ -48,7 +52,9 @@ def provider(
 
 
 class _Data:
-    def __init__(self, recipe: Recipe | None, strict: bool, options: dict[str, Any]) -> None:
+    def __init__(
+        self, recipe: Recipe | None, allow: tuple[str, ...], strict: bool, options: dict[str, Any]
+    ) -> None:
         if release() < (0, 21):
             raise RecipeError("provider() needs megatron-core 0.21 or newer. Update it.")
         from megatron.training import global_vars
@@ -64,6 +70,7 @@ class _Data:
             "takes_data": self._takes_data(),
         } | options
         recipe, vocab_size = recipe or recipe_from_args(args), config.tokenizer.padded_vocab_size
+        recipe = replace(recipe, allow=recipe.allow + allow)
         _streams.check_vocabulary(recipe.vocab_size, vocab_size)
         # Under TP, Megatron's embedding turns an id beyond the vocabulary into zeros.
         self._recipe = replace(recipe, vocab_size=recipe.vocab_size or vocab_size)

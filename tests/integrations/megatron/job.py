@@ -134,7 +134,9 @@ def run(flags, recipe=None, provider=None):
             os.chdir(recipe)
             exec(example("megatron.md", "pretrain_gpt.py"), names)
         else:
-            make = {"one by one": one_by_one, "by hand": by_hand, None: megatron.provider}[provider]
+            allowing = partial(megatron.provider, allow="wrong_delimiter")
+            makers = {"one by one": one_by_one, "by hand": by_hand, "allowing": allowing}
+            make = makers.get(provider, megatron.provider)
             data = make(recipe and Recipe.from_toml(f"{recipe}/recipe.toml"))
             pretrain(config, data, ModelType.encoder_or_decoder, names["forward_step"])
     except PipelineDataError as error:

@@ -62,6 +62,7 @@ WRONG = {
         "ignores --rampup-batch-size",
     ),
 }
+OWN_FLAGS = f"{SCHEDULE} {PP} 4 --data-path {{folder}}/a --split 9,1 --eod-mask-loss"
 CASES = {
     "first": ("windows", f"{EIGHT} --train-iters 1 --save {{folder}}/first --save-interval 1"),
     "chats alone": ("chats", ALONE, "one by one"),
@@ -69,7 +70,9 @@ CASES = {
     **RIGHT,
     **{name: case[:2] for name, case in WRONG.items()},
     "skipped": ("windows", f"{EIGHT} {PP} 4 --iterations-to-skip 2 --eval-iters 1"),
-    "flags": (None, f"{SCHEDULE} {PP} 4 --data-path {{folder}}/a --split 9,1 --eod-mask-loss"),
+    "flags": (None, f"{OWN_FLAGS} --null-tokenizer-eod-id 0"),
+    "other eod": (None, OWN_FLAGS),
+    "allowed eod": (None, OWN_FLAGS, "allowing"),
     "two sets": (
         None,
         f"{EIGHT} {PP} 4 --full-validation --multiple-validation-sets --train-data-path "
@@ -156,6 +159,11 @@ def test_megatrons_own_flags_need_no_recipe_even_with_a_schedule(found, folder):
     assert seen["train"] == rows_of(TokenStream(recipe), range(4))
     held_out = TokenStream(replace(recipe, global_batch_size=1), split="validation")
     assert seen["validation"] == 3 * rows_of(held_out, range(9))
+
+
+def test_a_tokenizer_whose_eod_the_files_lack_is_refused_unless_allowed(found):
+    assert all('allow=["wrong_delimiter"]' in error for error in found["other eod"])
+    assert found["allowed eod"][0]["train"] == found["flags"][0]["train"]
 
 
 def test_each_of_several_validation_sets_is_read_whole(found):

@@ -58,6 +58,7 @@ def megatron_on_cpu(pp=1, virtual=None, cp=1, batch_size=8, schedule=None):
     with (
         mock.patch("torch.cuda.current_device", lambda: "cpu"),
         mock.patch("torch.cuda.synchronize"),
+        mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
         mock.patch("torch.zeros", lambda *a, **k: zeros(*a, **k | {"device": "cpu"})),
     ):
         yield parallel_state
