@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import TokenFileError
-from .stored import ReadBytes, Stored, sample_ranges
+from .stored import ReadBytes, Stored, digest_of, sample_ranges
 
 Ends = NDArray[np.int64]
 
@@ -70,8 +69,7 @@ class DocumentEnds(NamedTuple):
         parts = sample_ranges(self.num_ends, _SAMPLE_ENDS)
         sample = np.concatenate([self._read(read, part.start, len(part)) for part in parts])
         self._check_rising(sample, self.num_tokens)
-        digest = hashlib.blake2b(np.append(sample, self.num_ends).astype("<i8").data, digest_size=8)
-        return self._replace(digest=digest.digest())
+        return self._replace(digest=digest_of(np.append(sample, self.num_ends).astype("<i8").data))
 
     def last_at_most(self, token: int) -> int:
         """The start of the document that holds `token`."""

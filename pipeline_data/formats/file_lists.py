@@ -68,7 +68,7 @@ def _with_named_masks(files: list[Listed], masks: list[str]) -> list[Listed]:
 
 def _refuse_other_order(paths: list[str], masks: list[str]) -> None:
     """Shards of equal size would take each other's masks in silence, so compare their names."""
-    stems = [mask_names.tokens_of(mask) or mask.removesuffix(".loss") for mask in masks]
+    stems = [mask_names.stem_of(mask) for mask in masks]
     keys: list[Callable[[str], str]] = [str, basename, _numbers_in]
     for key in keys:
         own, of_masks = list(map(key, paths)), list(map(key, stems))

@@ -41,16 +41,16 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         path = folder / MANIFEST_NAME
-        return cls.parse(str(path), path.read_bytes()) if path.exists() else None
+        return cls._parse(str(path), path.read_bytes()) if path.exists() else None
 
     @classmethod
     def fetch(cls, store: Store, folder: str) -> Self | None:
         """`read`, for a folder in any store."""
         path = join(folder, MANIFEST_NAME)
-        return cls.parse(path, read_whole(store, path)) if store.kind(path) else None
+        return cls._parse(path, read_whole(store, path)) if store.kind(path) else None
 
     @classmethod
-    def parse(cls, path: str, data: bytes) -> Self:
+    def _parse(cls, path: str, data: bytes) -> Self:
         try:
             fields = json.loads(data)
             if (version := fields.pop("version")) > _VERSION:
@@ -87,7 +87,8 @@ class Manifest:
             raise TypeError
 
     def write(self, folder: Path) -> None:
-        fields = {"version": _VERSION if self.settings else 1, **dataclasses.asdict(self)}
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields = {"version": _VERSION if self.settings else 1, **values}
         if not self.settings:
             del fields["settings"]
         text = json.dumps(fields, indent=1)

@@ -34,6 +34,11 @@ def tokens_of(mask_path: str) -> str | None:
     return join(dirname(mask_path), name) if count else None
 
 
+def stem_of(mask_path: str) -> str:
+    """The name of its tokens, if it has a known kind of name. Otherwise its own."""
+    return tokens_of(mask_path) or mask_path.removesuffix(".loss")
+
+
 def _paired_mask_of(token_path: str) -> str | None:
     """The reverse of `tokens_of`."""
     masks = {tokens: mask for mask, tokens in _WORDS.items()}

@@ -1,6 +1,5 @@
 """Loss masks: one value for each token of a file, which says whether it may be a target."""
 
-import hashlib
 import os
 from functools import partial
 from posixpath import basename, dirname, join
@@ -16,7 +15,7 @@ from ..storage.survey import Survey
 from . import mask_names, megatron, npy
 from .layout import Candidate, Layout, open_candidate
 from .shards import Shard
-from .stored import Stored, read_sample, sample_ranges
+from .stored import Stored, digest_of, read_sample, sample_ranges
 from .token_file import TokenFile
 
 _SAMPLE_TOKENS = 4096
@@ -37,7 +36,7 @@ def open_mask(store: Survey, path: str, tokens: TokenFile) -> Mask:
         layout = _layout_of(candidate, tokens)
         stored = Stored.of(candidate, layout)
         sample = read_sample(candidate.read, layout, _SAMPLE_TOKENS)
-    mask = Mask(stored, hashlib.blake2b(_is_trained(path, sample).data, digest_size=8).digest())
+    mask = Mask(stored, digest_of(_is_trained(path, sample).data))
     if layout.dtype.itemsize > 1:
         first = sample_ranges(layout.num_tokens, _SAMPLE_TOKENS)[0]
         check_labels(mask, tokens, 0, sample[: len(first)], tokens.read(0, len(first)))
@@ -59,15 +58,11 @@ def report_lost_mask(store: Survey, tokens: TokenFile, shard: Shard | None, repo
     report(doubt("missing_masks", f"{message} Copy that to {path}.loss."))
 
 
-def _tokens_name(mask_name: str) -> str:
-    return mask_names.tokens_of(mask_name) or mask_name.removesuffix(".loss")
-
-
 def _orphan_of(store: Survey, path: str, num_tokens: int) -> str | None:
     def orphans(folder: str) -> dict[int, str]:
         names, found = store.names_in(folder) or (), {}
         for name in names:
-            is_orphan = mask_names.is_mask(name) and _tokens_name(name) not in names
+            is_orphan = mask_names.is_mask(name) and mask_names.stem_of(name) not in names
             if is_orphan and store.kind(mask := join(folder, name)) is Kind.FILE:
                 with store.open(mask) as file:
                     found[file.size_bytes] = mask

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from .. import _checks
 from .._allow import doubt
 from ..errors import TokenFileError
-from ..storage.paths import read_whole
 from ..storage.search import Search
 from ..storage.store import Kind
 from ..storage.survey import Survey
@@ -33,8 +32,8 @@ class Shard(NamedTuple):
 
 def manifest_in(store: Survey, folder: str) -> Manifest | None:
     def fetch() -> Manifest | None:
-        path = join(folder, MANIFEST_NAME)
-        return Manifest.parse(path, read_whole(store, path)) if store.has_side_file(path) else None
+        is_there = store.has_side_file(join(folder, MANIFEST_NAME))
+        return Manifest.fetch(store, folder) if is_there else None
 
     return store.remember((MANIFEST_NAME, folder), fetch)
 

@@ -1,6 +1,5 @@
 """The `.ends` files that the `index` command writes. docs/formats.md has their layout."""
 
-import hashlib
 import os
 import struct
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from .document_ends import DocumentEnds
 from .layout import open_candidate
 from .own_indexes import stored_index
 from .scanning import Scan
-from .stored import read_sample
+from .stored import digest_of, read_sample
 
 _MAGIC, _VERSION = b"PDENDS\0\0", 1
 # The magic, the version, the number of ends, both delimiters or -1, and two digests.
@@ -32,7 +31,7 @@ class SideIndex:
         self._scan, file = scan, scan.file
         with file.stored.opened() as read:
             ids = read_sample(read, file.stored.layout, _SAMPLE_TOKENS)
-        self._tokens_digest = _digest(np.append(ids.astype("<i8"), file.num_tokens).tobytes())
+        self._tokens_digest = digest_of(np.append(ids.astype("<i8"), file.num_tokens).tobytes())
         self.path = os.fspath(file) + ".ends"
         if index_dir:  # files of several folders may have the same name
             self.path = join(index_dir, f"{basename(file)}.{self._tokens_digest.hex()}.ends")
@@ -85,10 +84,6 @@ class SideIndex:
         if not scan.delimiters:  # the last bytes of a gzip file are a checksum of all its text
             with open_candidate(scan.store, scan.origin) as origin:
                 tail = origin.read(max(0, origin.file.size_bytes - 8), 8)
-            origin_digest = _digest(tail)
+            origin_digest = digest_of(tail)
         ids = [-1 if token_id is None else token_id for token_id in scan.delimiters or (None, None)]
         return [*ids, self._tokens_digest, origin_digest]
-
-
-def _digest(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=8).digest()

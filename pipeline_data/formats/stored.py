@@ -1,6 +1,7 @@
 """An array of integers in a file (tokens, a mask or an index), and how to know the file again."""
 
 import contextlib
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
@@ -104,6 +105,11 @@ class Stored(NamedTuple):
         raise TokenFileError(
             f"{self.path} {change}. Restore it, and resume from the last checkpoint."
         )
+
+
+def digest_of(data: bytes | memoryview) -> bytes:
+    """States and side files hold these, so this must not change."""
+    return hashlib.blake2b(data, digest_size=8).digest()
 
 
 def first_items(candidate: Candidate, layout: Layout) -> bytes:

@@ -1,6 +1,5 @@
 """One file of tokens."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +16,7 @@ from . import datatrove, dtypes, llmc, megatron, npy, raw
 from .discovery import data_path
 from .layout import Candidate, Layout, open_candidate
 from .mask_names import refuse_mask
-from .stored import Stored, first_items, last_items
+from .stored import Stored, digest_of, first_items, last_items
 
 # Each returns None for a file of another format. A file that none of them knows is headerless.
 _PARSERS = (megatron.parse, llmc.parse, npy.parse, datatrove.parse)
@@ -79,7 +78,7 @@ class TokenFile:
         ids = np.frombuffer(head + tail, layout.dtype).astype("<i8")
         # States hold these. They cover ids, not bytes, so that a corpus may change its dtype.
         data, half = ids.tobytes(), ids.nbytes // 2
-        self.digest, self.tail_digest = _digest(data[:half]), _digest(data[half:])
+        self.digest, self.tail_digest = digest_of(data[:half]), digest_of(data[half:])
         self.edges = (ids.item(0), ids.item(-1)) if half else ()  # its first and its last id
         self.ends_in_zeros = not any(tail)
         self.suspicion = None
@@ -138,10 +137,6 @@ def refuse_other_dtype(file: TokenFile, declared: np.dtype[Any]) -> None:
             f"{file.path} is a {file.format} file of {file.dtype.name} tokens, but dtype is "
             f"{declared.name}. Leave dtype out: only headerless files need it."
         )
-
-
-def _digest(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=8).digest()
 
 
 def _layout_of(candidate: Candidate, declared: np.dtype[Any] | None) -> Layout:

@@ -20,7 +20,7 @@ from ..parallel.pipeline_loader import PipelineLoader
 from ..parallel.step_batch import StepBatch
 from ..parallel.topology import Topology
 from ..tokens.batch import IGNORED_TARGET
-from ..tokens.recipe import Recipe
+from ..tokens.recipe import Recipe, has_segments
 from ..tokens.stream import TokenStream
 from . import _callers, _streams
 
@@ -203,7 +203,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         needed = self.stream.recipe.vocab_size
         _streams.check_vocabulary(needed, getattr(model, "vocab_size", None))
         needs_bounds = (
-            _streams.has_segments(self.stream) and not self._config.cross_document_attention
+            has_segments(self.stream.recipe) and not self._config.cross_document_attention
         )
         if needs_bounds and getattr(model, "attn_mask_type", None) == "causal":
             raise RecipeError(

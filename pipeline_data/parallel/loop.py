@@ -97,8 +97,7 @@ class Loop:
         """Start to prefetch `steps`, from the present step on. It does not wait for other ranks."""
         self.check_usable()
         self.move(Stage.FAILED, self.state.step, self.state.snapshot)  # until it has started
-        meeting = self._meeting_at_step("new", pipeline_claims or {})
-        meeting = meeting._replace(claims={**meeting.claims, **(claims or {})})
+        meeting = self._meeting_at_step("new", pipeline_claims or {}, claims)
         self._pid = os.getpid()
         self._run = Run(
             self.settings,
@@ -198,11 +197,13 @@ class Loop:
         finally:
             self._wait_seconds += time.perf_counter() - start_time
 
-    def _meeting_at_step(self, kind_of_loop: str, pipeline_claims: Claims) -> Meeting:
+    def _meeting_at_step(
+        self, kind_of_loop: str, pipeline_claims: Claims, claims: Claims | None = None
+    ) -> Meeting:
         return Meeting(
             name=f"loop{next(self._meeting_numbers)}",
             purpose=f"start step {self.state.step:,}",
-            claims={"the next step": self.state.step, "the loop": kind_of_loop},
+            claims={"the next step": self.state.step, "the loop": kind_of_loop, **(claims or {})},
             pipeline_claims=[pipeline_claims],
             mismatch_cure="Load the same checkpoint on every rank, and set the same epoch if there "
             "are epochs.",

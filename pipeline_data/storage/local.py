@@ -118,10 +118,8 @@ class _LocalFile:
         except BaseException:
             self.close()
             raise
-        self.size_bytes, self.version = (
-            status.st_size,
-            (status.st_ino, status.st_mtime_ns, status.st_ctime_ns),
-        )
+        self.size_bytes = status.st_size
+        self.version = status.st_ino, status.st_mtime_ns, status.st_ctime_ns
         return descriptor
 
     def close(self) -> None:

@@ -61,6 +61,9 @@ class Survey:
         folder, _, name = path.rpartition("/")
         if (names := self.names_in(folder or "/")) is not None:
             return name in names and self.has_file(path)
+        return self.remember(("side file", path), partial(self._ask_twice, path))
+
+    def _ask_twice(self, path: str) -> bool:
         if self._kinds.get(path, Kind.FILE) is None:
             del self._kinds[path]
         if self.has_file(path):
@@ -112,13 +115,10 @@ class Survey:
     def list(self, folder: str) -> dict[str, Kind]:
         key = folder.rstrip("/") or "/"
         if key not in self._listings:
-            store = self.store
-            is_local = isinstance(store, LocalStore)
-            self._listings[key] = (
-                cast("LocalStore", store).list(folder, self._links.add)
-                if is_local
-                else store.list(folder)
-            )
+            if isinstance(self.store, LocalStore):
+                self._listings[key] = self.store.list(folder, self._links.add)
+            else:
+                self._listings[key] = self.store.list(folder)
         return self._listings[key]
 
     def open(self, path: str) -> AbstractContextManager[OpenFile]:

@@ -214,18 +214,21 @@ def _refuse_overlap(
         if any(os.fspath(file) in held_out for file in group):
             pairs += copies.copies(group)
     for first, second in pairs:
-        for ours, theirs in ((first, second), (second, first)):
-            for (name, span), (holder, held) in itertools.product(
-                trained.get(os.fspath(ours), ()), held_out.get(os.fspath(theirs), ())
-            ):
-                if held.first_token < min(span.num_tokens, first.num_tokens):
-                    copy = f": {copies.in_words(first, second)}" * (first is not second)
-                    raise RecipeError(
-                        f"Source {name!r} trains on tokens of {span.file.path} that source "
-                        f"{holder!r} holds out for validation{copy}. Narrow the paths of {name!r}."
-                        + f" {way_round('same_tokens')}"
-                        * bool(copy)
-                    )
+        one, other = os.fspath(first), os.fspath(second)
+        for (name, span), (holder, held) in (
+            *itertools.product(trained.get(one, ()), held_out.get(other, ())),
+            *itertools.product(trained.get(other, ()), held_out.get(one, ())),
+        ):
+            if held.first_token < min(span.num_tokens, first.num_tokens):
+                fault = (
+                    f"Source {name!r} trains on tokens of {span.file.path} that source "
+                    f"{holder!r} holds out for validation"
+                )
+                cure = f"Narrow the paths of {name!r}."
+                if first is not second:
+                    fault += f": {copies.in_words(first, second)}"
+                    cure += f" {way_round('same_tokens')}"
+                raise RecipeError(f"{fault}. {cure}")
 
 
 def _by_path(recipe: Recipe, split: Sequence[list[Span]]) -> dict[str, list[tuple[str, Span]]]:

@@ -159,8 +159,7 @@ class Recipe:
             batch_size_ramp=None if batch_size_ramp is None else _ramp(batch_size_ramp),
             allow=_allow.checked(allow),
         )
-        has_ends = self.delimiter is not None or any(source.needs_ends for source in self.sources)
-        if self.ignore_boundary_targets and not has_ends:
+        if self.ignore_boundary_targets and not has_segments(self):
             warnings.warn(
                 "ignore_boundary_targets has no effect without eot_token_id or bos_token_id.",
                 stacklevel=2,
@@ -284,6 +283,11 @@ def _ramp(ramp: Any) -> dict[str, int]:
             "Megatron's --rampup-batch-size gives them in that order."
         )
     return {key: _integer(f"{key} of batch_size_ramp", ramp[key], 1, 2**53) for key in _RAMP_KEYS}
+
+
+def has_segments(recipe: Recipe) -> bool:
+    """Whether a row can hold more than one segment."""
+    return recipe.delimiter is not None or any(source.needs_ends for source in recipe.sources)
 
 
 def _token_id(name: str, value: Any, vocab_size: int | None) -> int | None:

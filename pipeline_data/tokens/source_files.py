@@ -15,6 +15,7 @@ from ..formats.own_indexes import own_ends
 from ..formats.scanning import Scan, has_empty_table, scan_of, table_of
 from ..formats.shards import Shard, shard_of
 from ..formats.side_indexes import SideIndex
+from ..formats.stored import HEAD_ITEMS
 from ..formats.token_file import TokenFile
 from ..formats.tokenizers import Tokenizer, tokenizer_of
 from ..storage.survey import Survey, Surveys, root_of
@@ -110,7 +111,9 @@ class SourceFiles:
         """A worker of dolma that got no document leaves zeros, beside an empty table."""
 
         def is_blank(file: TokenFile) -> bool:
-            is_zero = file.ends_in_zeros and not file.read(0, min(file.num_tokens, 64)).any()
+            is_zero = (
+                file.ends_in_zeros and not file.read(0, min(file.num_tokens, HEAD_ITEMS)).any()
+            )
             return is_zero and has_empty_table(self.store_of(os.fspath(file)), file)
 
         return [own for own in opened if "zeros" in self._allow or not is_blank(own.file)]

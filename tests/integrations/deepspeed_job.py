@@ -6,29 +6,21 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
 
 from pipeline_data import Recipe, RecipeError, TokenStream
-from tests.integrations.support import VOCAB_SIZE, example
+from tests.integrations.support import NUM_LAYERS, Weights, example
 
-WIDTH, NUM_LAYERS, LEARNING_RATE = 8, 4, 0.5
+LEARNING_RATE = 0.5
 NAMES = {"torch": torch, "F": F}
 exec(example("deepspeed.md", "model.py"), NAMES)
 
 
-class Layer(nn.Module):
-    def __init__(self, number):
-        super().__init__()
-        torch.manual_seed(number)
-        self.tokens = nn.Embedding(VOCAB_SIZE, WIDTH) if number == 0 else nn.Identity()
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
-        self.head = nn.Linear(WIDTH, VOCAB_SIZE) if number == NUM_LAYERS - 1 else None
-
+class Layer(Weights):
     def forward(self, inputs):
         x, position_ids = self.tokens(inputs[0]), inputs[1]
         mask = NAMES["attention_mask"](position_ids)
         x = x + F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), mask).tanh()
-        return self.head(x) if self.head else (x, position_ids)
+        return self.head(x) if self.is_last else (x, position_ids)
 
 
 def train(num_stages, num_steps, checkpoint=None, batch_size=8):

@@ -7,12 +7,26 @@ import sys
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from pipeline_data import Recipe, Source, TokenStream, TokenWriter
 from tests.corpora import documents, write_npy
 from tests.test_docs import BLOCK, ROOT
 
 VOCAB_SIZE, SEQ_LEN = 50, 16
+WIDTH, NUM_LAYERS = 8, 4
+
+
+class Weights(nn.Module):
+    """Of one layer of a small pipeline. They follow from its number."""
+
+    def __init__(self, number):
+        super().__init__()
+        torch.manual_seed(number)
+        self.is_last = number == NUM_LAYERS - 1
+        self.tokens = nn.Embedding(VOCAB_SIZE, WIDTH) if number == 0 else nn.Identity()
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.head = nn.Linear(WIDTH, VOCAB_SIZE) if self.is_last else nn.Identity()
 
 
 def example(page, name="train.py", most_lines=10):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ...errors import RecipeError
+from ...tokens.recipe import has_segments
 from ...tokens.stream import TokenStream
 from .. import _streams
 
@@ -101,7 +102,7 @@ class Expectations:
                 f"Megatron's get_batch hands the bounds of documents to the model only with "
                 f"{MASKING_FLAG}, or before 0.19 with --sft. Add that flag."
             )
-        if packed and not _streams.has_segments(stream):
+        if packed and not has_segments(stream.recipe):
             raise RecipeError(
                 "Megatron is to keep documents apart, but nothing in the recipe says where they "
                 'end. Give it an eot_token_id, or give its sources boundaries="index".'

@@ -11,9 +11,9 @@ from torch.utils.data import Dataset
 
 from ... import _checks
 from ...errors import RecipeError
+from ...tokens.recipe import has_segments
 from ...tokens.stream import TokenStream
 from .. import _callers
-from .._streams import has_segments
 from . import settings
 from .inputs import Item, item
 
@@ -72,7 +72,7 @@ class StreamDataset(Dataset[Item]):
 
     @property
     def keeps_documents_apart(self) -> bool:
-        return has_segments(self.stream) and not self.cross_document_attention
+        return has_segments(self.stream.recipe) and not self.cross_document_attention
 
     @property
     def must_be_proved(self) -> bool:

@@ -16,28 +16,20 @@ from torch import nn
 from pipeline_data import Phase, RecipeError, StateError, TokenStream
 from pipeline_data.integrations import megatron
 from tests.corpora import write_npy
-from tests.integrations.support import SEQ_LEN, VOCAB_SIZE, example, write_chats, write_recipe
-from tests.parallel.ranks import Ranks
+from tests.integrations.support import (
+    NUM_LAYERS,
+    SEQ_LEN,
+    WIDTH,
+    Weights,
+    example,
+    write_chats,
+    write_recipe,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.trainer]
 
-WIDTH, NUM_LAYERS, NUM_STEPS = 8, 4, 7
+NUM_STEPS = 7
 RAMP = {"start": 4, "increment": 4, "samples": 16}
-
-
-@pytest.fixture(scope="module")
-def worlds():
-    made = []
-    yield made
-    for world in made:
-        world.close()
-
-
-@pytest.fixture
-def ranks(worlds):
-    if not worlds or not worlds[-1].processes:
-        worlds.append(Ranks(4))
-    return worlds[-1]
 
 
 @contextlib.contextmanager
@@ -67,13 +59,9 @@ def megatron_on_cpu(pp=1, virtual=None, cp=1, batch_size=8, schedule=None):
     parallel_state.destroy_model_parallel()
 
 
-class Layer(nn.Module):
+class Layer(Weights):
     def __init__(self, number):
-        super().__init__()
-        torch.manual_seed(number)
-        self.tokens = nn.Embedding(VOCAB_SIZE, WIDTH) if number == 0 else nn.Identity()
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
-        self.head = nn.Linear(WIDTH, VOCAB_SIZE) if number == NUM_LAYERS - 1 else nn.Identity()
+        super().__init__(number)
         self.double()
 
     def forward(self, x):
