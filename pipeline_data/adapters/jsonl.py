@@ -25,11 +25,10 @@ from .base import (
 from .text import (
     MAX_LINE_BYTES,
     BadRecordError,
-    OnBadRecord,
+    DamagedRecordError,
     bad_line,
     line_error,
     read_lines,
-    refuse,
 )
 
 _decode = json.JSONDecoder().raw_decode
@@ -39,18 +38,6 @@ _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 # as well as its bytes.
 _LINE_BYTES_A_VALUE = 32
 _MAX_VALUES = MAX_LINE_BYTES // _LINE_BYTES_A_VALUE
-
-
-def read_records(
-    path: PathLike, *, max_line_bytes: int = MAX_LINE_BYTES, on_bad: OnBadRecord = refuse
-) -> Iterator[tuple[int, Sample]]:
-    """All records of one file, each after its line number. Bad lines go to `on_bad`."""
-    for number, _, text in read_lines(path, max_line_bytes=max_line_bytes, on_bad=on_bad):
-        if text := text.strip():
-            try:
-                yield number, parse_record(path, number, text, max_line_bytes)
-            except BadRecordError as error:
-                on_bad(error)
 
 
 class JsonlSourceAdapter(ShardableSourceAdapter):
@@ -244,8 +231,7 @@ def _no_record(path: PathLike, number: int, text: str, problem: str) -> BadRecor
         cure = "If the file is one JSON document, convert it: `jq -c '.[]'` splits an array."
     else:
         cure = "Mend or remove the line."
-    return bad_line(
-        path,
-        number,
-        f"the line is {problem}: {text[:60]!r}. Each line must be one JSON object. {cure}",
+    return DamagedRecordError(
+        f"{path}, line {number}: the line is {problem}: {text[:60]!r}. Each line must be one JSON "
+        f"object. {cure}"
     )

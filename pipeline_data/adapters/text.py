@@ -41,7 +41,12 @@ class BadRecordError(TextFileError):
     """One line or record is at fault, and the rest of its file can still be read."""
 
 
+class DamagedRecordError(BadRecordError):
+    """It is broken in itself, and does not stand for a kind of record that is worth keeping."""
+
+
 OnBadRecord = Callable[[BadRecordError], None]
+OpenRaw = Callable[[Any], io.RawIOBase]  # of a path
 
 
 def line_error(path: PathLike, line_number: int, problem: str) -> TextFileError:
@@ -63,6 +68,7 @@ def read_lines(
     offset: int = 0,
     lines_before: int = 0,
     on_bad: OnBadRecord = refuse,
+    open_raw: OpenRaw = io.FileIO,
 ) -> Iterator[tuple[int, int, str]]:
     """Each line's number, the offset after it, and its text without a byte-order mark.
 
@@ -72,40 +78,68 @@ def read_lines(
     out, and the offsets after it are wrong.
     """
     number = lines_before
+    with open_text(path, open_raw, lambda: f"line {number + 1}") as (file, encoding):
+        file.seek(offset)
+        lines = io.TextIOWrapper(file, encoding, _KEEP_INVALID, newline="\n")
+        while line := lines.readline(max_line_bytes + len("\ufeff\r\n")):
+            text, problem = line.removeprefix("\ufeff"), None
+            text = text[:-2] + "\n" if text.endswith("\r\n") else text
+            try:
+                num_bytes = len(line.encode(encoding))
+                if num_bytes > max_line_bytes:  # but a mark and a line ending do not count
+                    problem = _why_too_long(text, encoding, max_line_bytes)
+            except UnicodeEncodeError as error:
+                problem = _why_invalid(error, encoding)
+            if problem:
+                on_bad(bad_line(path, number + 1, problem))
+                while line and not line.endswith("\n"):
+                    line = lines.readline(_BUFFER_BYTES)
+            else:
+                offset += num_bytes
+                yield number + 1, offset, text
+            number += 1
+
+
+def decode_line(path: PathLike, number: int, line: bytes, max_line_bytes: int) -> str:
+    """One line of UTF-8 without its byte-order mark, or the error that `read_lines` has for it."""
     try:
-        with _decompressed(path) as file:
-            encoding = _encoding(path, file.read(4) + file.peek(_HEAD_BYTES))
-            file.seek(offset)
-            lines = io.TextIOWrapper(file, encoding, _KEEP_INVALID, newline="\n")
-            while line := lines.readline(max_line_bytes + len("\ufeff\r\n")):
-                text, problem = line.removeprefix("\ufeff"), None
-                text = text[:-2] + "\n" if text.endswith("\r\n") else text
-                try:
-                    num_bytes = len(line.encode(encoding))
-                    if num_bytes > max_line_bytes:  # but a mark and a line ending do not count
-                        problem = _why_too_long(text, encoding, max_line_bytes)
-                except UnicodeEncodeError as error:
-                    problem = _why_invalid(error, encoding)
-                if problem:
-                    on_bad(bad_line(path, number + 1, problem))
-                    while line and not line.endswith("\n"):
-                        line = lines.readline(_BUFFER_BYTES)
-                else:
-                    offset += num_bytes
-                    yield number + 1, offset, text
-                number += 1
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        problem = f"the archive is damaged or truncated ({error}). Copy it again."
-        raise line_error(path, number + 1, problem) from error
-    except OSError as error:
-        raise line_error(path, number + 1, f"reading failed: {error}.") from error
+        text = line.decode().removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        try:
+            line.decode(errors=_KEEP_INVALID).encode()
+        except UnicodeEncodeError as error:
+            problem = _why_invalid(error, "utf-8")
+        is_cut_short = len(line) > max_line_bytes
+        raise bad_line(
+            path, number, _too_long(max_line_bytes) if is_cut_short else problem
+        ) from None
+    if len(line) > max_line_bytes and len(text.rstrip("\r\n").encode()) > max_line_bytes:
+        raise bad_line(path, number, _too_long(max_line_bytes))
+    return text
 
 
 @contextlib.contextmanager
-def _decompressed(path: PathLike) -> Iterator[Any]:
+def open_text(
+    path: PathLike, open_raw: OpenRaw, place: Callable[[], str] = lambda: "line 1"
+) -> Iterator[tuple[Any, str]]:
+    """The decompressed bytes, and their encoding. `place` says how far the reading has come."""
+    try:
+        with _decompressed(path, open_raw) as file:
+            encoding = _encoding(path, file.read(4) + file.peek(_HEAD_BYTES))
+            file.seek(0)
+            yield file, encoding
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        problem = f"the archive is damaged or truncated ({error}). Copy it again."
+        raise TextFileError(f"{path}, {place()}: {problem}") from error
+    except OSError as error:
+        raise TextFileError(f"{path}, {place()}: reading failed: {error}.") from error
+
+
+@contextlib.contextmanager
+def _decompressed(path: PathLike, open_raw: OpenRaw) -> Iterator[Any]:
     """A plain, gzip or zstd file, told apart by its content."""
     try:
-        raw = io.FileIO(path)
+        raw = open_raw(path)
     except OSError as error:
         raise TextFileError(f"{path} cannot be opened: {error.strerror}.") from error
     with io.BufferedReader(raw, _BUFFER_BYTES) as file:
@@ -135,8 +169,10 @@ def _encoding(path: PathLike, head: bytes) -> str:
 
 
 def _why_too_long(text: str, encoding: str, limit: int) -> str | None:
-    if len(text.removesuffix("\n").encode(encoding)) <= limit:
-        return None
+    return None if len(text.removesuffix("\n").encode(encoding)) <= limit else _too_long(limit)
+
+
+def _too_long(limit: int) -> str:
     return (
         f"the line is longer than {limit:,} bytes. Check that the file has line feeds, or raise "
         "max_line_bytes (in `tokenize`, --max-line-bytes)."

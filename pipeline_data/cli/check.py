@@ -2,10 +2,13 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from .. import _allow
 from ..errors import PipelineDataError, TokenFileError
@@ -37,6 +40,7 @@ class _Job(NamedTuple):
     shard: Shard | None
     expected: Expectations
     full: bool
+    truncated_to: int | None  # the shortest row to which the source cuts longer documents
 
     @property
     def blocks(self) -> list[range]:
@@ -85,7 +89,9 @@ def run(arguments: argparse.Namespace) -> int:
             expected = _expectations(
                 arguments, recipe, files.source, shard.manifest if shard else None
             )
-            jobs.append(_Job(files, file, mask, shard, expected, arguments.full))
+            shortest = min(_seq_lens(recipe)) if recipe else None
+            truncated_to = shortest if files.source.overlong == "truncate" else None
+            jobs.append(_Job(files, file, mask, shard, expected, arguments.full, truncated_to))
         with progress(sum(job.tokens_read for job in jobs), "token") as advance:
             problems += [problem for own in run_jobs(_scan, jobs, advance) for problem in own]
     report = {
@@ -111,6 +117,10 @@ def _recipe(arguments: argparse.Namespace) -> Recipe | None:
                 f"Set it in {targets[0]}, where the run will see it too."
             )
     return Recipe.from_toml(targets[0])
+
+
+def _seq_lens(recipe: Recipe) -> list[int]:
+    return [recipe.seq_len, *(phase.seq_len for phase in recipe.phases if phase.seq_len)]
 
 
 def _sources_of_files(arguments: argparse.Namespace) -> Sequence[Source]:
@@ -186,10 +196,33 @@ def _scan(job: _Job, advance: Advance) -> list[Problem]:
     if job.mask:
         with _noting(problems, "mask", job.mask.stored.path):
             scan_mask(job.file, job.mask, job.blocks)
+            if job.truncated_to:
+                problems += _untargeted(job, job.mask, ends, job.truncated_to)
     if job.full and job.shard:
         with _noting(problems, "checksum", path):
             _compare_checksums(job, job.shard.entry.get("crc32", {}))
     return problems
+
+
+def _untargeted(job: _Job, mask: Mask, ends: DocumentEnds | None, seq_len: int) -> list[Problem]:
+    """The documents whose targets all lie in what truncating cuts off. It reads no others."""
+    found = ends or job.files.ends_or_scan(job.file)
+    if not found:
+        return []
+    start = num_documents = num_lost = 0
+    for block in itertools.chain(found.blocks(), [np.array([job.file.num_tokens])]):
+        lengths = np.diff(block, prepend=start)
+        num_documents += int(np.count_nonzero(lengths))
+        for end, length in zip(block[lengths > seq_len], lengths[lengths > seq_len], strict=True):
+            is_target = mask.read(int(end - length), int(length))
+            num_lost += bool(is_target[seq_len:].any() and not is_target[1:seq_len].any())
+        start = int(block[-1]) if len(block) else start
+    message = (
+        f"{num_lost:,} of {num_documents:,} documents in {job.file.path} lose all their targets "
+        f'when overlong="truncate" cuts them to {seq_len:,} tokens, and would fill rows for '
+        'nothing. Raise seq_len, or set overlong="drop" to leave out all that are too long.'
+    )
+    return [Problem("overlong", os.fspath(job.file), message)] if num_lost else []
 
 
 def _compare_checksums(job: _Job, recorded: dict[str, int]) -> None:

@@ -1,142 +1,159 @@
 """`tokenize`: from text, chats or ids to Megatron shards and a recipe.
 
-inputs.py finds the files, and records.py reads them. A converter for the kind of record (text.py,
-chats.py or ids.py) makes tokens on the threads of workers.py, and shards.py writes them.
+reading/     finds the files, and cuts them into chunks of records
+tasks.py     with --task, which part of the input is this command's
+workers.py   sends chunks to processes, where batches.py runs the converter for the kind of record:
+             text.py, ids.py or chats/
+shards.py    writes what comes back, and folder.py the manifest and the recipe
 """
 
 import argparse
 import contextlib
-import fcntl
-import glob
-import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-from ..adapters.text import MAX_LINE_BYTES
-from ..formats.manifest import MANIFEST_NAME, TOKENIZER_NAME, Manifest
-from ..storage.atomic import write_text
-from ..storage.paths import local
+from ..formats.manifest import RECIPE_NAME, SKIPPED_NAME, Manifest, named_tasks
+from ..storage.paths import LOCAL, local
 from ..tokens.writer import smallest_dtype
 from .console import CommandError, counted, progress, say
-from .tokenizing.converter import Converter
-from .tokenizing.inputs import find_sources
-from .tokenizing.kinds import choose_converter
-from .tokenizing.recipe import recipe_text
-from .tokenizing.records import RecordReader
+from .tokenizing import folder
+from .tokenizing.batches import BatchMaker
+from .tokenizing.converter import Converter, Record
+from .tokenizing.kinds import choose_kind, make_converter
+from .tokenizing.launchers import Task, own_cores, task_of_launcher
+from .tokenizing.reading.chunks import Chunk, Stretch, grouped
+from .tokenizing.reading.inputs import find_sources
+from .tokenizing.reading.reader import Reader
 from .tokenizing.shards import ShardWriter
-from .tokenizing.skipped import SKIPPED_NAME, SkippedRecords
+from .tokenizing.skipped import SkippedRecords
+from .tokenizing.tasks import Share
+from .tokenizing.workers import DocumentQueue, running_workers
 from .vocabulary import LearnedVocabulary
+
+_SMALL_INPUT_BYTES = 2**16  # it is done before workers have started
 
 
 def run(arguments: argparse.Namespace) -> int:
     out = Path(local(arguments.out, error=CommandError))
-    _refuse_other_data(out)
-    sources = find_sources(arguments.inputs, out, arguments.source_per_folder)
+    found = folder.manifest_of(out)
+    task = _task(arguments, out, found)
+    arguments = folder.with_own_defaults(arguments, out, found)
+    sources = find_sources(arguments, out)
     files = [file for source in sources.values() for file in source]
-    reader = RecordReader(
-        arguments.format, arguments.text_key, arguments.max_line_bytes or MAX_LINE_BYTES
-    )
-    converter = choose_converter(arguments, reader.first_keys(files))
-    with (
-        _locked(out),
-        progress(sum(map(os.path.getsize, files)), "B") as advance,
-        SkippedRecords(out, arguments.skip_bad_records) as skipped,
-    ):
-        manifest = _resumed(out, _new_manifest(arguments, converter))
-        num_workers = arguments.workers or max(1, _cores() - converter.cores_for_reading)
-        shards = ShardWriter(out, manifest, converter, num_workers)
-        for name, paths in sources.items():
-            if not shards.write(name, reader.parts(paths, converter, skipped, advance)):
-                raise _nothing_to_write(name, converter, skipped)
-        shards.finish()
-        skipped.publish()
+    reader = Reader(arguments)
+    converter = _converter(arguments, reader.first_record(files))
+    manifest = folder.new_manifest(arguments, converter)
+
+    is_small = sum(file.size_bytes for file in files) < _SMALL_INPUT_BYTES
+    num_workers = arguments.workers or (1 if is_small else own_cores(bool(task)))
+    hashes_records = not (found and found.is_of_earlier_release)
+    with contextlib.ExitStack() as stack:
         if isinstance(converter.vocabulary, LearnedVocabulary):
-            write_text(out / TOKENIZER_NAME, converter.vocabulary.tokenizer.definition)
-        manifest.finished = True
-        manifest.write(out)
-        if not os.path.lexists(out / "recipe.toml"):  # it is the user's to edit
-            write_text(out / "recipe.toml", recipe_text(manifest))
-    say(_summary(manifest, converter, len(files), shards.num_kept))
-    if converter.num_without_target:
-        say(f"Left out {counted(converter.num_without_target, 'record')} without a target.")
-    if skipped.count:
-        listing = os.path.join(arguments.out, SKIPPED_NAME)
-        say(f"Skipped {counted(skipped.count, 'bad record')}, listed in {listing}")
-    say(f"The recipe is {os.path.join(arguments.out, 'recipe.toml')}")
+            stack.enter_context(converter.vocabulary.tokenizer.one_thread_a_call())
+        make_batch = BatchMaker(converter, arguments, hashes_records=hashes_records)
+        workers = stack.enter_context(running_workers(make_batch, num_workers))
+        stack.enter_context(folder.locked(out, is_shared=bool(task)))
+        share = Share(task, out, sources, arguments, manifest) if task else None
+        if share:
+            stack.enter_context(folder.locked(share.folder))
+        own_folder = share.folder if share else out
+        manifest = folder.resumed(own_folder, share.manifest if share else manifest)
+        stretches = {
+            name: [*share.stretches(own)] if share else [Stretch(f, 0, f.size_bytes) for f in own]
+            for name, own in sources.items()
+        }
+        shards = ShardWriter(out, own_folder, manifest, converter)
+        skipped = stack.enter_context(SkippedRecords(own_folder))
+        num_bytes = sum(each.stop - each.start for own in stretches.values() for each in own)
+        with progress(num_bytes, "B") as advance:
+            for name, own in stretches.items():
+                chunks = _chunks(reader, converter, own, advance)
+                jobs = grouped(chunks, lambda chunk: chunk.num_bytes + 64, converter.chunk_bytes)
+                queue = DocumentQueue(jobs, workers, skipped.add)
+                if not shards.write(name, share.infix if share else "", queue) and not share:
+                    skipped.note_lost_files()
+                    raise _nothing_to_write(name, converter, skipped)
+        shards.refuse_early_end()
+        skipped.note_lost_files()
+        skipped.publish()
+        lines = [_summary(manifest, converter, sum(map(len, stretches.values())), shards.num_kept)]
+        lines += _not_written(converter, skipped, os.path.relpath(own_folder, out), arguments.out)
+        if task and share:
+            manifest.finished = True
+            manifest.write(own_folder)
+            say(f"Task {task.number} of {task.total}: {lines[0]}", *lines[1:])
+            if missing := share.mark_done():
+                say(f"The recipe appears when all have finished: {named_tasks(missing)} missing.")
+                return 0
+            manifest = share.joined()
+            _refuse_empty_sources(manifest, sources, converter)
+            lines = [f"All tasks: {_summary(manifest, converter, len(files), 0)}"]
+        folder.finish(out, manifest, converter)
+    say(*lines, f"The recipe is {os.path.join(arguments.out, RECIPE_NAME)}")
     return 0
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _task(arguments: argparse.Namespace, out: Path, found: Manifest | None) -> Task | None:
+    """None for the one task that does everything."""
+    task = task_of_launcher() if arguments.task == "auto" else Task(*arguments.task)
+    if task.total > 1:
+        return task
+    if found and found.tasks:
+        if not found.finished:
+            raise CommandError(found.why_unfinished(LOCAL, str(out)))
+        count = found.tasks["count"]
+        raise CommandError(f"{count:,} tasks have finished {out}. Only --task I/{count} checks it.")
+    return None
 
 
-def _refuse_other_data(out: Path) -> None:
-    if out.exists() and not out.is_dir():
-        raise CommandError(f"{out} is a file. Give --out a new or empty folder.")
-    names = sorted(set(glob.glob("*", root_dir=out)) - {"lost+found"})
-    if names and not Manifest.read(out):
+def _converter(arguments: argparse.Namespace, first_record: Record | None) -> Converter:
+    first_record = first_record or {}
+    if arguments.id_key and arguments.id_key not in first_record:
+        has = ", ".join(map(repr, first_record)) or "none"
         raise CommandError(
-            f"{out} holds other data, such as {names[0]}, and no {MANIFEST_NAME}. "
-            "Give --out a new or empty folder."
+            f"The first record has no key {arguments.id_key!r}. It has {has:.300}. Check --id-key."
         )
+    return make_converter(choose_kind(arguments, first_record), arguments, first_record)
 
 
-@contextlib.contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    with open(out / ".lock", "ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+def _chunks(
+    reader: Reader,
+    converter: Converter,
+    stretches: Iterable[Stretch],
+    advance: Callable[[int], object],
+) -> Iterator[Chunk]:
+    """`advance` is told of the stretches' bytes, roughly."""
+    for stretch in stretches:
+        bytes_left = stretch.stop - stretch.start
+        for chunk in reader.chunks(stretch, converter):
+            advance(done := min(chunk.num_bytes, bytes_left))
+            bytes_left -= done
+            yield chunk
+        advance(bytes_left)
+
+
+def _refuse_empty_sources(
+    manifest: Manifest, sources: Collection[str | None], converter: Converter
+) -> None:
+    written = {shard.get("source") for shard in manifest.shards}
+    for name in sources:
+        if not written or (name and name not in written):
             raise CommandError(
-                f"Another `tokenize` is writing into {out}. Wait for it, or give another --out."
-            ) from None
-        except OSError:
-            pass  # some cluster file systems have no locks
-        yield
-
-
-def _new_manifest(arguments: argparse.Namespace, converter: Converter) -> Manifest:
-    vocabulary, tokenizer = converter.vocabulary, converter.tokenizer_name
-    if isinstance(vocabulary, LearnedVocabulary):
-        tokenizer = hashlib.sha256(vocabulary.tokenizer.definition.encode()).hexdigest()
-    settings = converter.settings | {"--source-per-folder": arguments.source_per_folder}
-    settings = {option: value for option, value in settings.items() if value}
-    eot_token_id = converter.eot_token_id
-    if settings:  # only the shards will tell whether this token marks the documents' ends
-        settings["--eot-token"], eot_token_id = eot_token_id, None
-    vocab_size = None if tokenizer == "none" else vocabulary.size
-    return Manifest(tokenizer, vocab_size, eot_token_id, arguments.shard_bytes, settings=settings)
-
-
-def _resumed(out: Path, wanted: Manifest) -> Manifest:
-    found = Manifest.read(out)
-    if not found:
-        return wanted
-    before, now = _options(found), _options(wanted)
-    for option in before | now:
-        if before.get(option) != now.get(option):
-            raise CommandError(
-                f"The shards in {out} were written with another {option}, and are not "
-                "overwritten. Give the same one to go on, or another --out."
+                f"{_subject(name)} gave no task a document: its records are {converter.left_out}, "
+                "or were skipped. Mend it or leave it out, and give all tasks another --out."
             )
-    return found
 
 
-def _options(manifest: Manifest) -> dict[str, object]:
-    return {
-        "--tokenizer": manifest.tokenizer,
-        "--eot-token": manifest.eot_token_id,
-        "--shard-bytes": manifest.shard_bytes,
-    } | manifest.settings
+def _subject(source: str | None) -> str:
+    return f"The folder {source}" if source else "The input"
 
 
 def _nothing_to_write(
     source: str | None, converter: Converter, skipped: SkippedRecords
 ) -> CommandError:
-    subject = f"The folder {source}" if source else "The input"
-    if converter.num_without_target:
+    subject = _subject(source)
+    if skipped.num_left_out and converter.kind != "text":
         return CommandError(
             f"{subject} has no target, so there is nothing to learn. A chat needs a turn of the "
             "assistant, and ids need a mask that is not all 0, or labels that are not all -100."
@@ -152,10 +169,23 @@ def _summary(manifest: Manifest, converter: Converter, num_files: int, num_kept:
         for key in ("documents", "tokens", "targets")
     )
     dtype = smallest_dtype(converter.vocabulary.size)
-    return (
+    summary = (
         f"{counted(documents, 'document')} from {counted(num_files, 'file')}: {tokens:,} tokens "
         f"of {dtype.name} in {counted(len(manifest.shards), 'shard')}"
-        + f" ({num_kept:,} kept from an earlier run)" * bool(num_kept)
-        + f". {converter.description}"
-        + f" The loss is on {targets:,} tokens ({targets / tokens:.0%})." * bool(targets)
     )
+    if num_kept:
+        summary += f" ({num_kept:,} kept from an earlier run)"
+    summary += f". {converter.description}"
+    if targets:
+        summary += f" The loss is on {targets:,} tokens ({targets / tokens:.0%})."
+    return summary
+
+
+def _not_written(
+    converter: Converter, skipped: SkippedRecords, own_folder: str, out: str
+) -> Iterator[str]:
+    if skipped.num_left_out:
+        yield f"Left out {counted(skipped.num_left_out, 'record')} {converter.left_out}."
+    if skipped.count:
+        listing = os.path.normpath(os.path.join(out, own_folder, SKIPPED_NAME))
+        yield f"Skipped {counted(skipped.count, 'bad record')}, listed in {listing}"

@@ -11,11 +11,12 @@ from ..storage.paths import sort_key
 from ..storage.search import Search
 from ..storage.store import Kind, Store
 from ..storage.survey import Survey
+from .manifest import ORIGINS_ENDING
 from .mask_names import is_mask
 from .shards import incomplete_folders
 
 _PASSED_OVER_ENDINGS = (
-    *(".idx", ".index", ".metadata", ".loss", ".ends"),
+    *(".idx", ".index", ".metadata", ".loss", ".ends", ORIGINS_ENDING),
     *(".json", ".md", ".txt", ".toml", ".yaml", ".yml", ".csv.gz"),
     *(".jinja", ".j2", ".model", ".tiktoken", ".py", ".log"),
     *("_idx.npy", "_index.npy"),

@@ -63,8 +63,8 @@ def incomplete_folders(
             continue
         if manifest and not manifest.finished:
             yield ManifestError(
-                f"`tokenize` has not finished {folder}. Run it again: it goes on from there. To "
-                f"train on what is there, move {join(folder, MANIFEST_NAME)} away."
+                f"{manifest.why_unfinished(store, folder)} To train on what is there, move "
+                f"{join(folder, MANIFEST_NAME)} away."
             )
         elif manifest:
             absent = (path for path in manifest.shard_paths(folder) if path not in candidates)

@@ -36,14 +36,16 @@ def alone(path: Path) -> Iterator[None]:
         lock.rmdir()
 
 
-def write_text(path: Path, text: str, *, replace: bool = False) -> None:
+def write_text(path: Path, text: str, *, replace: bool = False, is_shared: bool = False) -> None:
+    """`is_shared` says that other processes may be writing the same file."""
+    tag = random_tag() if is_shared else ""
     try:
-        with open(hidden(path), "wb") as file:
+        with open(hidden(path, tag), "wb") as file:
             file.write(text.encode())
             sync(file)
-        publish(path, replace=replace)
+        publish(path, tag, replace=replace)
     finally:
-        hidden(path).unlink(missing_ok=True)
+        hidden(path, tag).unlink(missing_ok=True)
 
 
 def hidden(path: Path, tag: str = "") -> Path:

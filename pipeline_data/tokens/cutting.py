@@ -76,8 +76,8 @@ class Cutting:
         if is_strict and (count := self.counted(index, seq_len).totals.overlong):
             raise RecipeError(
                 f"Source {source.name!r} has {count:,} document{'s' * (count > 1)} longer than "
-                f'the seq_len, {seq_len:,}. Raise that, or set overlong to "split", "truncate" or '
-                '"drop".'
+                f'the seq_len, {seq_len:,}. Raise that, or set overlong to "drop", "truncate" or '
+                '"split". Do not split chats: their answers would be learnt without the question.'
             )
 
     def row_space(self, seq_len: int, units: Mapping[int, int], *, pads: bool) -> RowSpace:

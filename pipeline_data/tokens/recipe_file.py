@@ -15,7 +15,8 @@ import numpy as np
 
 from .. import _checks
 from ..errors import PipelineDataError, RecipeError, TokenFileError
-from ..storage.paths import read_whole, store_of
+from ..formats.manifest import MANIFEST_NAME, RECIPE_NAME, Manifest
+from ..storage.paths import LOCAL, read_whole, store_of
 from ..storage.urls import is_url, trimmed, without_secrets
 
 T = TypeVar("T")
@@ -42,6 +43,11 @@ def _read(path: str) -> bytes:
     except IsADirectoryError:
         raise RecipeError("It is a folder. Name the recipe's file, such as recipe.toml.") from None
     except OSError as error:
+        folder = os.path.dirname(path)
+        if os.path.basename(path) == RECIPE_NAME and os.path.isfile(f"{folder}/{MANIFEST_NAME}"):
+            manifest = Manifest.fetch(LOCAL, folder)
+            if manifest and not manifest.finished:
+                raise RecipeError(manifest.why_unfinished(LOCAL, folder)) from None
         raise RecipeError(f"It cannot be read: {error.strerror}. Check the path.") from None
     except TokenFileError as error:
         raise RecipeError(str(error).replace(path, "It", 1)) from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import zlib
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -11,11 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 from .. import _checks
 from ..errors import TokenFileError
 from ..formats import megatron
+from ..formats.manifest import checksum
 from ..storage import atomic
-from ..storage.paths import PathLike, local
+from ..storage.paths import LOCAL, PathLike, local
 
 _MAX_DOCUMENT_TOKENS = 2**31 - 1  # the index stores lengths as int32
 _INDEX_BLOCK = 2**16
+_WRITE_BACK_BYTES = 2**24
 
 
 def smallest_dtype(vocab_size: int) -> np.dtype[Any]:
@@ -118,6 +121,7 @@ class MegatronWriter:
         self._mask_path = Path(f"{prefix}.bin.loss")
         self._mask: BinaryIO | None = None
         self._document_start = 0
+        self._data_checksum = self._mask_checksum = self._bytes_written_back = 0
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -152,14 +156,14 @@ class MegatronWriter:
             )
         if len(tokens):
             self._add_mask(loss_mask)
-        self._data.write(tokens.astype(self._dtype, casting="safe", copy=False).data)
+        self._add_data(tokens.astype(self._dtype, casting="safe", copy=False).data)
         self._index.write(lengths.astype("<i4").data)
         self.num_tokens += len(tokens)
         self.num_documents += len(lengths)
         self._document_start += int(lengths.sum())
 
-    def finish(self) -> dict[str, Path]:
-        """Complete the hidden files. Returns them, by the endings of their final names."""
+    def finish(self) -> dict[str, int]:
+        """Complete the hidden files. Returns the CRC-32 of each, by the ending of its name."""
         if not self.num_tokens:
             raise ValueError(f"{self._data_path} would be empty. Add at least one token.")
         if self._document_start != self.num_tokens:
@@ -167,9 +171,9 @@ class MegatronWriter:
         self._finish_index()
         for file in filter(None, (self._index, self._mask, self._data)):
             atomic.sync(file)
-        paths = {".bin": self._data_path, ".idx": self._index_path}
-        paths |= {".bin.loss": self._mask_path} if self._mask else {}
-        return {ending: self._hidden(path) for ending, path in paths.items()}
+        of_index = checksum(LOCAL, str(self._hidden(self._index_path)))
+        checksums = {".bin": self._data_checksum, ".idx": of_index}
+        return checksums | {".bin.loss": self._mask_checksum} if self._mask else checksums
 
     def publish(self) -> None:
         """After `finish`, name the files. The tokens go last: alone, they would be read wrongly."""
@@ -192,13 +196,23 @@ class MegatronWriter:
     def _hidden(self, path: Path) -> Path:
         return atomic.hidden(path, self._tag)
 
+    def _add_data(self, data: memoryview) -> None:
+        self._data.write(data)
+        self._data_checksum = zlib.crc32(data, self._data_checksum)
+        start, size = self._bytes_written_back, self._data.tell() - self._bytes_written_back
+        if size >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # The disk starts on these now, and so the sync at the end is short.
+            os.posix_fadvise(self._data.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+            self._bytes_written_back += size
+
     def _add_mask(self, loss_mask: NDArray[Any] | None) -> None:
         if loss_mask is not None and not self.num_tokens:
             self._mask = self._stack.enter_context(self._hidden(self._mask_path).open("wb"))
         if (loss_mask is None) != (self._mask is None):
             raise ValueError(f"Give every document of {self._data_path} a loss_mask, or none.")
         if self._mask and loss_mask is not None:
-            self._mask.write(loss_mask.astype(np.uint8).data)
+            self._mask.write(data := loss_mask.astype(np.uint8).data)
+            self._mask_checksum = zlib.crc32(data, self._mask_checksum)
 
     def _finish_index(self) -> None:
         index, count, offset_bytes = self._index, self.num_documents, 0

@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline_data import JsonlSourceAdapter, SourceContext, StateError, TextFileError
-from pipeline_data.adapters.jsonl import read_records
 
 from .sources import ALONE, assert_resumes_anywhere, contexts, ids, write_files
 
@@ -40,13 +39,14 @@ def test_a_file_as_people_save_it_gives_the_records_of_a_clean_one(tmp_path, con
     samples = list(JsonlSourceAdapter(path).iter_samples(ALONE))
     for sample in samples:
         del sample["_adapter_state"]
-    assert samples == RECORDS == [record for _, record in read_records(path)]
+    assert samples == RECORDS
     assert_resumes_anywhere(JsonlSourceAdapter(path), ALONE)
 
 
 def test_line_numbers_count_blank_lines(tmp_path):
     (tmp_path / "a").write_text('\n{"id": 0}\n\n{"id": 1}')
-    assert list(read_records(tmp_path / "a")) == [(2, {"id": 0}), (4, {"id": 1})]
+    samples = JsonlSourceAdapter(tmp_path / "a").iter_samples(ALONE)
+    assert [(s["_adapter_state"]["line"], s["id"]) for s in samples] == [(2, 0), (4, 1)]
 
 
 @pytest.mark.parametrize(

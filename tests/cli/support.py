@@ -1,5 +1,6 @@
 """Inputs for the commands, and plain readers of what they write."""
 
+import gzip
 import json
 import os
 import random
@@ -26,6 +27,12 @@ def write_jsonl(path, documents, key="text"):
 def write_records(path, records):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def write_table(path, records):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path, row_group_size=7)
 
 
 def write_tokenizer(path, model, special=("</s>",), **settings):
@@ -72,6 +79,13 @@ def masks_in(folder):
     return masks
 
 
+def origins_in(folder):
+    """For each document, the name of its file, its record's number and its id."""
+    paths = sorted(Path(folder).glob("*.origins.jsonl.gz"))
+    lines = (line for path in paths for line in gzip.decompress(path.read_bytes()).splitlines())
+    return [(Path(o["file"]).name, o["record"], o.get("id")) for o in map(json.loads, lines)]
+
+
 def recipe_in(folder):
     return tomllib.loads(Path(folder, "recipe.toml").read_text())
 
@@ -81,4 +95,4 @@ def as_bytes(documents):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -61,12 +62,14 @@ def test_the_comparison_tells_a_break_from_an_addition(new, is_break):
     assert bool(breaks(["POSITIONAL a", "KEYWORD b=1"], new)) == is_break
 
 
-def without_checksums(files):
-    """Only the shards that are written now have one."""
+def comparable(files):
+    """Without what is new in a folder: checksums, origins, and other words in the recipe."""
     manifest = json.loads(bytes.fromhex(files["tokenize.json"]))
     for shard in manifest["shards"]:
         shard.pop("crc32", None)
-    return files | {"tokenize.json": manifest}
+    recipe = tomllib.loads(bytes.fromhex(files["recipe.toml"]).decode())
+    files = {name: content for name, content in files.items() if ".origins." not in name}
+    return files | {"tokenize.json": manifest, "recipe.toml": recipe}
 
 
 @every_release
@@ -109,7 +112,7 @@ def test_tokenize_goes_on_in_a_stored_folder(release, stage, tmp_path, capsys):
     write(tmp_path / "out", release["tokenize"][stage])
     status, files = stored.tokenize(tmp_path, stored.DOCUMENTS)
     assert status == 0 and "kept from an earlier run" in capsys.readouterr().out
-    assert without_checksums(files) == without_checksums(release["tokenize"]["finished"])
+    assert comparable(files) == comparable(release["tokenize"]["finished"])
     assert TokenStream(Recipe.from_toml(tmp_path / "out" / "recipe.toml")).batch(0).targets.any()
 
 
@@ -139,6 +142,6 @@ def test_tokenize_goes_on_in_a_stored_folder_with_masks(kind, entry, stage, tmp_
     write(tmp_path / "out", entry[stage])
     status, files = features.tokenize(kind, tmp_path)
     assert status == 0 and "kept from an earlier run" in capsys.readouterr().out
-    assert without_checksums(files) == without_checksums(entry["finished"])
+    assert comparable(files) == comparable(entry["finished"])
     targets = TokenStream(Recipe.from_toml(tmp_path / "out" / "recipe.toml")).batch(0).targets
     assert (targets == -100).any() and (targets != -100).any()

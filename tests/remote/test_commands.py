@@ -1,5 +1,6 @@
 """The commands and the demo, on a corpus in a bucket."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -19,7 +20,15 @@ from pipeline_data import (
 from pipeline_data.tokens import source_files
 from tests import corpora
 from tests.cli.conftest import cli  # noqa: F401
-from tests.cli.support import texts, write_bpe, write_jsonl
+from tests.cli.support import (
+    documents_in,
+    origins_in,
+    texts,
+    write_bpe,
+    write_jsonl,
+    write_records,
+    write_table,
+)
 from tests.remote.support import NO_HEDGES, all_that_shows
 from tools.servers.messages import error
 
@@ -54,6 +63,29 @@ def test_a_folder_of_tokenize_is_the_same_in_a_bucket(cli, folder, tokenizer):
         remote = json.dumps(cli.json(command, f"{folder.url}/web{end}", *options))
         assert remote == local.replace(str(folder.path), folder.url)
     assert "sat" in remote
+
+
+def test_inputs_in_a_bucket_give_the_documents_of_local_ones(cli, folder):
+    records = [{"text": text} for text in texts(3000)]
+    write_records(folder.path / "in/a.jsonl", records)
+    packed = gzip.compress((folder.path / "in/a.jsonl").read_bytes())
+    (folder.path / "in/b.jsonl.gz").write_bytes(packed)
+    (folder.path / "in/c.json").write_text(json.dumps(records))
+    write_table(folder.path / "in/d.parquet", records[:50])
+    (folder.path / "in/e.csv").write_text("text\na\n")
+    (folder.path / "in/f.txt").write_text("b")
+    cli.ok("tokenize", folder.path / "in", "--out", "local")
+    folder.proxy.take_records()
+    cli.ok("tokenize", f"{folder.url}/in", "--out", "remote", "--storage-option", "max_requests=4")
+    assert len(folder.proxy.take_records()) < 50
+    for task in range(5):
+        cli.ok("tokenize", f"{folder.url}/in/*.*", "--out", "tasks", "--task", f"{task}/5")
+    for out in ("remote", "tasks"):
+        assert (documents_in(out), origins_in(out)) == (documents_in("local"), origins_in("local"))
+    cli.ok("tokenize", f"{folder.web_url}/in/a.jsonl?sig=hush", "--out", "web")
+    assert documents_in("web") == documents_in("local")[:3000]
+    assert b"hush" not in gzip.decompress(Path("web/shard-000000.origins.jsonl.gz").read_bytes())
+    assert "in/none.jsonl" in cli.error("tokenize", f"{folder.url}/in/none.jsonl", "--out", "no")
 
 
 def test_a_recipe_in_a_bucket_has_paths_relative_to_it(folder):

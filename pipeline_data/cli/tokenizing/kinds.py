@@ -4,39 +4,57 @@ import argparse
 from collections.abc import Collection
 
 from ..console import CommandError, note
-from .chats import ChatConverter
-from .converter import Converter
-from .ids import IdsConverter
-from .records import kinds_of
+from .chats.converter import ChatConverter
+from .chats.messages import CHAT_KEYS, MAIN_KEYS, holds_chat
+from .converter import Converter, Record
+from .ids import IDS_KEYS, IdsConverter, has_mask
 from .text import TextConverter
 
+TELLING_KEYS = ("text", "input_ids", *MAIN_KEYS)  # a file that has one holds records
+KEYS = frozenset([*TELLING_KEYS, *CHAT_KEYS, *IDS_KEYS])
+
+_CHAT_OPTIONS = ("chat_template", "template_arg", "turns", "date", "prompt_key", "completion_key")
 _KINDS_OF_OPTION = {
-    "eot_token": ["text"],
-    "add_bos": ["text"],
-    "bos_token": ["text"],
+    **{name: ["text"] for name in ("eot_token", "add_bos", "no_bos", "bos_token", "encoder")},
+    **{name: ["chat"] for name in (*_CHAT_OPTIONS, "skip_unfit_chats")},
     "allow_special": ["text", "chat"],
-    "chat_template": ["chat"],
 }
 
 
-def choose_converter(arguments: argparse.Namespace, first_keys: Collection[str]) -> Converter:
-    """`first_keys` are the keys of the input's first record."""
-    kind = arguments.records or ("text" if arguments.text_key else None)
+def kinds_of(keys: Collection[str]) -> list[str]:
+    """What a record with these keys can be read as, the default first."""
+    kinds = {"text": "text" in keys, "ids": "input_ids" in keys, "chat": holds_chat(keys)}
+    return [kind for kind, fits in kinds.items() if fits]
+
+
+def choose_kind(arguments: argparse.Namespace, first_record: Record) -> str:
+    if bool(arguments.prompt_key) != bool(arguments.completion_key):
+        raise CommandError("Give --prompt-key and --completion-key together.")
+    kind = arguments.records or ("chat" if arguments.prompt_key else arguments.text_key and "text")
     if not kind:
-        kind, *others = kinds_of(first_keys) or ["text"]
-        if arguments.chat_template and "chat" in others:
+        kind, *others = kinds_of(first_record) or ["text"]
+        if "chat" in others and any(getattr(arguments, name) for name in _CHAT_OPTIONS):
             kind = "chat"
+        elif "ids" in others and has_mask(first_record):
+            raise CommandError(
+                "The records have a text, and also ids with a loss mask, which reading the text "
+                "would drop. Give --records ids to apply it, or --records text for loss on all."
+            )
         elif others:
             note(
                 f"The records are read as {kind}. "
                 f"To read their {others[0]}, give --records {others[0]}."
             )
     for name, kinds in _KINDS_OF_OPTION.items():
-        if getattr(arguments, name) not in (None, False) and kind not in kinds:
+        if getattr(arguments, name) not in (None, False, []) and kind not in kinds:
             raise CommandError(
                 f"--{name.replace('_', '-')} is for {' and '.join(kinds)}, but the input is read "
                 f"as {kind}. Leave it out, or say what the records hold with --records."
             )
+    return str(kind)
+
+
+def make_converter(kind: str, arguments: argparse.Namespace, first_record: Record) -> Converter:
     if kind == "ids":
-        return IdsConverter(arguments)
+        return IdsConverter(arguments, first_record)
     return ChatConverter(arguments) if kind == "chat" else TextConverter(arguments)

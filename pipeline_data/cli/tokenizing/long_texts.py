@@ -5,7 +5,7 @@ The library may need 200 bytes for each byte of a text, and gives a text one thr
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,24 +22,29 @@ _LONGEST_TOKEN = 2**8
 _FEW_TOKENS = 8
 
 
-def cut_at_words(tokenizer: Tokenizer, text: bytes, context_tokens: int) -> list[tuple[bytes, int]]:
-    """Chunks that can be encoded apart, cut where the tokenizer is seen to have a boundary.
+class Context(NamedTuple):
+    """The end of the chunk before, with which a chunk begins. Its tokens must be dropped."""
 
-    A chunk begins with some text of the chunk before, as context. It comes with the number of
-    tokens of that text, which must be dropped.
-    """
+    num_bytes: int
+    num_tokens: int
+
+
+def cut_at_words(
+    tokenizer: Tokenizer, text: bytes, context: Context | None
+) -> list[tuple[bytes, Context | None]]:
+    """Chunks that can be encoded apart, cut where the tokenizer is seen to have a boundary."""
     chunks, start, search_from = [], 0, CHUNK_BYTES
     while found := _WORD_END.search(text, search_from, len(text) - _CONTEXT_BYTES):
         end = found.start()
         search_from = end + _CONTEXT_BYTES
-        context = text[end - _CONTEXT_BYTES : end].decode(errors="ignore")
+        before = text[end - _CONTEXT_BYTES : end].decode(errors="ignore")
         following = text[end:search_from].decode(errors="ignore")
-        alone, joined = tokenizer.encode([context, context + following])
+        alone, joined = tokenizer.encode([before, before + following])
         if np.array_equal(alone, joined[: len(alone)]):  # else a token spans this place
-            chunks.append((text[start:end], context_tokens))
-            start, context_tokens = end - len(context.encode()), len(alone)
-            search_from = end + CHUNK_BYTES
-    return [*chunks, (text[start:], context_tokens)]
+            chunks.append((text[start:end], context))
+            context = Context(len(before.encode()), len(alone))
+            start, search_from = end - context.num_bytes, end + CHUNK_BYTES
+    return [*chunks, (text[start:], context)]
 
 
 def encode_in_windows(tokenizer: Tokenizer, text: str) -> Iterator[NDArray[Any]]:

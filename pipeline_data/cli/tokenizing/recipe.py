@@ -6,7 +6,6 @@ from typing import Any
 from ...formats.manifest import Manifest
 
 _SEQ_LEN = 1024
-_LONGEST_SEQ_LEN = 32768
 _BATCH_SIZE = 32
 
 
@@ -29,7 +28,7 @@ def recipe_text(manifest: Manifest) -> str:
     for name, shards in sources.items():
         lines += ["", "[[sources]]", f"name = {_quoted(name)}"]
         if has_masks:
-            lines += _packing(max(shard["longest"] for shard in shards), seq_len)
+            lines += _packing(max(shard["longest"] for shard in shards))
         elif manifest.eot_token_id is None:
             lines.append('boundaries = "index"  # no token marks the ends of documents')
         lines += ["paths = [", *(f"    {_quoted(s['name'] + '.bin')}," for s in shards), "]"]
@@ -50,15 +49,16 @@ def _window_seq_len(sources: dict[str, list[dict[str, Any]]]) -> int:
 def _whole_seq_len(manifest: Manifest) -> int:
     """The power of two that holds the longest document."""
     longest: int = max(shard["longest"] for shard in manifest.shards)
-    return min(1 << (longest - 1).bit_length(), _LONGEST_SEQ_LEN)
+    return 1 << (longest - 1).bit_length()
 
 
-def _packing(longest: int, seq_len: int) -> list[str]:
+def _packing(longest: int) -> list[str]:
     return [
         'packing = "whole"',
         f"# The longest document has {longest:,} tokens. If seq_len is less, overlong must say",
-        '# whether to "split", "truncate" or "drop" the documents that do not fit a row.',
-        f'{"" if longest > seq_len else "# "}overlong = "split"',
+        '# whether to "drop" or "truncate" the documents that do not fit a row. "split" would',
+        "# train on answers without their questions.",
+        '# overlong = "drop"',
     ]
 
 

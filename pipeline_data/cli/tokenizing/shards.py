@@ -4,139 +4,187 @@ Where a shard ends depends on the input alone. So a later run can read the input
 shard, see that it is the same, and go on without tokenizing it.
 """
 
+import bisect
 import contextlib
+import gzip
 import hashlib
 import itertools
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...formats.manifest import Manifest, checksum
+from ...formats.manifest import ORIGINS_ENDING, Manifest, checksum
+from ...storage import atomic
 from ...storage.paths import LOCAL
 from ...tokens.writer import MegatronWriter, smallest_dtype
 from ..console import CommandError
-from .converter import Converter, Part, Tokenized
-from .workers import tokenize_parts
+from .batches import Documents
+from .converter import Converter, Tokenized
+from .workers import DocumentQueue
 
-_HASH_BYTES = 2**19
+Shard = dict[str, Any]
 
 
 class ShardWriter:
+    """`manifest` lists the shards, and lies in `own_folder`, which is `out` unless for a task."""
+
     def __init__(
-        self, out: Path, manifest: Manifest, converter: Converter, num_workers: int
+        self, out: Path, own_folder: Path, manifest: Manifest, converter: Converter
     ) -> None:
         self.num_kept = 0
-        self._out, self._manifest = out, manifest
-        self._converter, self._num_workers = converter, num_workers
+        self._out, self._own_folder = out, own_folder
+        self._manifest, self._kind = manifest, converter.kind
         self._dtype = smallest_dtype(converter.vocabulary.size)
         self._num_shards = 0
+        # Earlier releases read some chats otherwise, so theirs are made again and compared.
+        self._knows_input = not (manifest.is_of_earlier_release and converter.kind == "chat")
 
-    def write(self, source: str | None, parts: Iterator[Part]) -> int:
+    def write(self, source: str | None, infix: str, queue: DocumentQueue) -> int:
         """Write a source's shards, unless they are there, and return their number."""
-        first, shards = self._num_shards, self._manifest.shards
-        for number, first_part in enumerate(parts):
-            name = f"{source or 'shard'}-{number:06}"
-            own = _ShardInput(itertools.chain([first_part], parts), self._manifest.shard_bytes)
+        shards = self._manifest.shards
+        for number in itertools.count():
+            name = f"{source or 'shard'}{infix}-{number:06}"
             known = shards[self._num_shards] if self._num_shards < len(shards) else None
+            is_whole = bool(known and self._is_whole(known))
+            is_kept = is_whole and self._knows_input
+            if queue.peek(with_tokens=not is_kept) is None:
+                break
             self._num_shards += 1
             if not known and self._manifest.finished:
                 raise self._other_input("goes on after the last")
             if known and known["name"] != name:
                 raise self._other_input(f"differs in {known['name']}")
-            if known and self._is_whole(known):
-                deque(own, maxlen=0)
-                if own.digest.hexdigest() != known["text_sha256"]:
-                    raise self._other_input(f"differs in {name}")
-                self.num_kept += 1
-            else:
-                self._write_shard(name, source, own, known)
-        if self._num_shards == first:
-            self._refuse_early_end()
-        return self._num_shards - first
+            with _origins_file(self._out / f"{name}{ORIGINS_ENDING}") as add_origins:
+                own = _ShardInput(queue, self._manifest.shard_bytes, known, add_origins)
+                if known and is_kept:
+                    deque(own.documents(with_tokens=False), maxlen=0)
+                    if own.digest.hexdigest() != known["text_sha256"]:
+                        raise self._other_input(f"differs in {name}")
+                else:
+                    self._write_shard(name, source, own, known)
+            self.num_kept += is_whole
+        if not number and not infix:
+            self.refuse_early_end()
+        return number
 
-    def finish(self) -> None:
-        self._refuse_early_end()
-        if self._manifest.settings:
-            delimiters = {shard["eot_token_id"] for shard in self._manifest.shards}
-            self._manifest.eot_token_id = delimiters.pop() if len(delimiters) == 1 else None
+    def refuse_early_end(self) -> None:
+        if rest := self._manifest.shards[self._num_shards :]:
+            raise self._other_input(f"ends before {rest[0]['name']}")
 
     def _write_shard(
-        self, name: str, source: str | None, parts: "_ShardInput", known: dict[str, Any] | None
+        self, name: str, source: str | None, own: "_ShardInput", known: Shard | None
     ) -> None:
         stats = _ShardStats() if self._manifest.settings else None
-        batches = tokenize_parts(parts, self._converter, self._num_workers)
-        with MegatronWriter(self._out / name, self._dtype) as writer, contextlib.closing(batches):
-            for batch in batches:
-                writer.add(*batch)
+        with MegatronWriter(self._out / name, self._dtype) as writer:
+            for documents in own.documents(with_tokens=True):
+                assert documents.tokenized
+                writer.add(*documents.tokenized)
                 if stats:
-                    stats.add(batch)
+                    stats.add(documents.tokenized)
+            is_compared = known and not self._knows_input
             shard = {
                 "name": name,
                 "documents": writer.num_documents,
                 "tokens": writer.num_tokens,
-                "text_sha256": parts.digest.hexdigest(),
+                "text_sha256": known["text_sha256"]
+                if known and is_compared
+                else own.digest.hexdigest(),
             }
             if stats:
-                shard |= {"source": source or self._converter.kind, **stats.findings()}
-            written = writer.finish()
+                shard |= {"source": source or self._kind, **stats.findings()}
+            checksums = writer.finish()
             if not known or "crc32" in known:
-                shard["crc32"] = {end: checksum(LOCAL, str(path)) for end, path in written.items()}
+                shard["crc32"] = checksums
             if not known:
                 # Before the shard appears, so that every shard in the folder is accounted for.
                 self._manifest.shards.append(shard)
-                self._manifest.write(self._out)
-            elif shard != known:
+                self._manifest.write(self._own_folder)
+            elif shard != known or (self._is_whole(known) and checksums != self._checksums(known)):
                 raise self._other_input(f"differs in {name}")
             writer.publish()
 
-    def _is_whole(self, shard: dict[str, Any]) -> bool:
+    def _sizes(self, shard: Shard) -> dict[str, int]:
         sizes = {
             ".bin": shard["tokens"] * self._dtype.itemsize,
             ".idx": 42 + 20 * shard["documents"],
         }
-        if "targets" in shard:
-            sizes[".bin.loss"] = shard["tokens"]
-        paths = {self._out / f"{shard['name']}{ending}": size for ending, size in sizes.items()}
+        return sizes | {".bin.loss": shard["tokens"]} if "targets" in shard else sizes
+
+    def _is_whole(self, shard: Shard) -> bool:
+        paths = {self._out / f"{shard['name']}{end}": n for end, n in self._sizes(shard).items()}
         return all(path.is_file() and os.path.getsize(path) == n for path, n in paths.items())
 
-    def _refuse_early_end(self) -> None:
-        if rest := self._manifest.shards[self._num_shards :]:
-            raise self._other_input(f"ends before {rest[0]['name']}")
+    def _checksums(self, shard: Shard) -> dict[str, int]:
+        return {
+            end: checksum(LOCAL, f"{self._out / shard['name']}{end}") for end in self._sizes(shard)
+        }
 
     def _other_input(self, difference: str) -> CommandError:
-        return CommandError(
+        message = (
             f"The shards in {self._out} were made from other text (this input {difference}), and "
             "are not overwritten. Give the same inputs in the same order to go on, or another "
             "--out."
         )
+        if not self._knows_input:
+            message += (
+                " An earlier release wrote them. If the input is the same, that release misread "
+                "its tool calls, thoughts or flags, and it needs another --out. Or the template "
+                "writes the date: then give that of the first run with --date."
+            )
+        return CommandError(message)
 
 
 class _ShardInput:
-    """The parts of one shard, taken from those of the whole input as they are asked for."""
+    """The documents of one shard, taken from those of the whole input as they are asked for."""
 
-    def __init__(self, parts: Iterator[Part], shard_bytes: int) -> None:
-        self._parts, self._bytes_left = parts, shard_bytes
+    def __init__(
+        self,
+        queue: DocumentQueue,
+        shard_bytes: int,
+        known: Shard | None,
+        add_origins: Callable[[bytes], object],
+    ) -> None:
+        self._queue, self._add_origins = queue, add_origins
+        self._bytes_left = shard_bytes
+        self._documents_left: int | None = known["documents"] if known else None
         self.digest = hashlib.sha256()
 
-    def __iter__(self) -> Iterator[Part]:
-        # Hashing gives up the GIL and must wait to get it back, so many parts are hashed at once.
-        unhashed: list[bytes] = []
-        hash_at = self._bytes_left - _HASH_BYTES
-        for part in self._parts:
-            data, ends_document, _ = part
-            unhashed += data, b"\xff" * ends_document  # a byte that UTF-8 never has
-            self._bytes_left -= len(data)
-            yield part
-            if ends_document and self._bytes_left <= 0:
-                break
-            if self._bytes_left <= hash_at:
-                self.digest.update(b"".join(unhashed))
-                unhashed, hash_at = [], self._bytes_left - _HASH_BYTES
-        self.digest.update(b"".join(unhashed))
+    def documents(self, with_tokens: bool) -> Iterator[Documents]:
+        count = None
+        while count is None and (ahead := self._queue.peek(with_tokens)) is not None:
+            count = self._count_to_end(ahead)
+            own = self._queue.take(count)
+            self.digest.update(b"".join(own.fingerprints))
+            self._add_origins(b"".join(own.origins))
+            yield own
+
+    def _count_to_end(self, ahead: Documents) -> int | None:
+        """How many of them end the shard. None if it takes all, and goes on."""
+        if self._documents_left is not None:
+            count = self._documents_left
+            self._documents_left -= ahead.count
+        else:
+            totals = list(itertools.accumulate(ahead.sizes))
+            count = bisect.bisect_left(totals, self._bytes_left) + 1
+            self._bytes_left -= totals[-1]
+        return count if count <= ahead.count else None
+
+
+@contextlib.contextmanager
+def _origins_file(path: Path) -> Iterator[Callable[[bytes], object]]:
+    """Each run writes it again, since a document's line may have moved while its text has not."""
+    try:
+        with open(atomic.hidden(path), "wb") as file:
+            with gzip.GzipFile("", "wb", 1, file, mtime=0) as archive:
+                yield archive.write
+            atomic.sync(file)
+        atomic.publish(path, replace=True)
+    finally:
+        atomic.hidden(path).unlink(missing_ok=True)
 
 
 class _ShardStats:

@@ -1,22 +1,24 @@
-"""What becomes of bad records: an error or, with --skip-bad-records, a line in a list."""
+"""The records that gave no document: those left out are counted, and those skipped are listed."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Self
 
-from ...adapters.text import BadRecordError
-from ...errors import TextFileError
+from ...formats.manifest import SKIPPED_NAME
 from ...storage import atomic
-from ..console import escape
-
-SKIPPED_NAME = "skipped.txt"
+from ..console import escape, note
+from .batches import Batch
 
 
 class SkippedRecords:
     """A resumed run reads all of its input again, so each run writes the whole list."""
 
-    def __init__(self, out: Path, may_skip: bool) -> None:
-        self.may_skip, self.count, self.last = may_skip, 0, ""
-        self._path = out / SKIPPED_NAME
+    def __init__(self, folder: Path) -> None:
+        self.num_left_out, self.last = 0, ""
+        self._path = folder / SKIPPED_NAME
+        self._counts: Counter[str] = Counter()
+        self._last_of: dict[str, str] = {}
+        self._good_files: set[str] = set()
 
     def __enter__(self) -> Self:
         self._file = open(atomic.hidden(self._path), "wb")
@@ -26,12 +28,22 @@ class SkippedRecords:
         self._file.close()
         atomic.hidden(self._path).unlink(missing_ok=True)
 
-    def add(self, error: BadRecordError) -> None:
-        if not self.may_skip:
-            raise TextFileError(f"{error} To go on without it, give --skip-bad-records.") from None
-        self.count += 1
-        self.last = str(error)
-        self._file.write(f"{escape(self.last)}\n".encode())
+    @property
+    def count(self) -> int:
+        return self._counts.total()
+
+    def add(self, batch: Batch) -> None:
+        self.num_left_out += batch.num_left_out
+        self._good_files |= batch.good_files
+        for path, cause in batch.skipped:
+            self._counts[path] += 1
+            self._last_of[path] = self.last = cause
+            self._file.write(f"{escape(cause)}\n".encode())
+
+    def note_lost_files(self) -> None:
+        for path, cause in self._last_of.items():
+            if self._counts[path] > 1 and path not in self._good_files:
+                note(f"Every record of a file was skipped. The last: {cause}")
 
     def publish(self) -> None:
         if self.count:

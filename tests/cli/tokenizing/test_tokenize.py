@@ -8,7 +8,7 @@ import pytest
 
 from pipeline_data import Recipe, TokenFileError, TokenStream
 
-from .support import (
+from ..support import (
     COMMAND,
     ENVIRONMENT,
     as_bytes,
@@ -72,7 +72,7 @@ def test_a_stop_at_any_rename_leaves_whole_shards_and_a_rerun_the_same_bytes(
     cli, whole, monkeypatch
 ):
     replace = os.replace
-    num_renames = 3 * sum(name.endswith(".bin") for name in whole) + 2
+    num_renames = 4 * sum(name.endswith(".bin") for name in whole) + 2
     for stop in range(num_renames):
         calls, out = iter(range(num_renames)), Path(f"out{stop}")
 
@@ -130,7 +130,7 @@ def test_a_rerun_restores_a_lost_shard_and_leaves_an_edited_recipe(cli, whole):
     ("documents", "options", "cause"),
     [
         ([DOCUMENTS[0].swapcase(), *DOCUMENTS[1:]], [], "differs in shard-000000"),
-        ([*DOCUMENTS, "more"], [], "differs in shard-000003"),
+        ([*DOCUMENTS, "more"], [], "goes on after the last"),
         ([""], [], "ends before shard-000000"),
         (DOCUMENTS, ["--shard-bytes", "9"], "another --shard-bytes"),
         (DOCUMENTS, ["--tokenizer", "bpe.json"], "another --tokenizer"),
@@ -157,7 +157,7 @@ def test_a_folder_with_other_data_or_in_use_is_refused(cli, whole):
     with open("whole/.lock", "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "Another `tokenize`" in cli.error(*SHARDED, "whole")
-    Path("whole/tokenize.json").write_text('{"version": 3}')
-    assert "has version 3" in cli.error(*SHARDED, "whole")
+    Path("whole/tokenize.json").write_text('{"version": 4}')
+    assert "has version 4" in cli.error(*SHARDED, "whole")
     Path("whole/tokenize.json").write_text("[]")
     assert "is damaged" in cli.error(*SHARDED, "whole")

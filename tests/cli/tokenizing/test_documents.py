@@ -12,7 +12,7 @@ import zstandard
 
 from pipeline_data import Recipe, TokenStream
 
-from .support import as_bytes, contents, documents_in, recipe_in, texts, write_jsonl
+from ..support import as_bytes, contents, documents_in, recipe_in, texts, write_jsonl
 
 TEXT = "Café one\n\nsnow 雪\n"
 RECORDS = "".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in (TEXT, "a\r\nb"))
@@ -58,7 +58,13 @@ def test_carriage_returns_alone_end_the_lines_of_a_text(cli):
         ("a.data", b'{"text": "a"}\r{"text": "b"}\r', "lone carriage return"),
         ("a.jsonl", b'{"text": null}', "line 1: 'text' is null, not a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: the text holds '\\ud83d'"),
-        ("a.json", b'[{"text": "a"}]', "an array, not an object"),
+        ("a.json", b'["a"]', "record 1: it is 'a', not an object"),
+        ("a.json", b'[{"text": "a"}, {"text": "b', "record 2: the file is cut off"),
+        ("a.json", b'[{"text": "\\ud83d"}]', "record 1: the text holds '\\ud83d'"),
+        ("a.json", b'[{"text": "a"}', "record 2: the file is cut off"),
+        ("a.json", b'[{"text": "a"},', "record 2: the file is cut off"),
+        ("a.json", b'[{"text": "\xe9s"}]', "Windows-1252"),
+        ("a.jsonl", b'[1]\n{"text": "a"}', "an array, not an object"),
         ("a.parquet", b"PAR1 and no more", "cannot be read as Parquet"),
         ("a.arrow", b"\xff\xff\xff\xff and no more", "cannot be read as Arrow"),
         ("a.parquet", b"version https://git-lfs", "git lfs pull"),
@@ -155,7 +161,9 @@ def test_a_saved_dataset_gives_its_rows_once_and_its_splits_apart(cli):
     assert "the splits test, train" in cli.error("tokenize", "in", "--out", "out")
     cli.ok("tokenize", "in/train", "--out", "out")
     assert documents_in("out") == as_bytes(documents)
-    cli.ok("tokenize", "in", "--out", "both", "--source-per-folder")
+    both = ["tokenize", "in", "--out", "both", "--source-per-folder"]
+    assert "beside held-out data (test/data" in cli.run(*both).err
+    cli.ok(*both, "--allow", "mixed_splits")
     assert [source["name"] for source in recipe_in("both")["sources"]] == ["test", "train"]
     Path("in/train/data-00001-of-00003.arrow").unlink()
     assert "00003.arrow is missing" in cli.error("tokenize", "in/train", "--out", "other")

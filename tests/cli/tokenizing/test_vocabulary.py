@@ -10,7 +10,7 @@ from pipeline_data import Recipe, TokenFile
 from pipeline_data.cli.hugging_face import Tokenizer
 from pipeline_data.cli.vocabulary import load_vocabulary
 
-from .support import (
+from ..support import (
     as_bytes,
     documents_in,
     recipe_in,
@@ -42,7 +42,7 @@ def test_the_tokens_are_the_librarys_whatever_was_saved_for_a_models_inputs(cli)
     write_bpe("t.json", truncation=truncation, post_processor=marks)
     Path("t.json").write_bytes(Path("t.json").read_text().encode("utf-16"))
     environment = dict(os.environ)
-    cli.ok(*TOKENIZE)
+    cli.ok(*TOKENIZE, "--no-bos")
     assert documents_in("out") == encoded(documents, "plain.json")
     assert os.environ == environment
 
@@ -65,7 +65,7 @@ def test_a_long_document_is_encoded_in_chunks_with_the_tokens_of_the_whole(cli, 
     write_jsonl("in/a.jsonl", ["the", long, "cat"])
     Path("in/b.txt").write_text(long, "utf-8")
     write_bpe("t.json")
-    cli.ok(*TOKENIZE)
+    cli.ok(*TOKENIZE, "--workers", 1)
     assert documents_in("out") == encoded(["the", long, "cat", long])
     assert max(sizes) < len(long) / 8
     cli.ok("tokenize", "in", "--out", "bytes")
@@ -101,7 +101,7 @@ def write_runs(path):
 def test_a_long_document_without_words_is_encoded_in_windows_with_the_same_ids(cli, sizes, text):
     write_jsonl("in", documents := ["a", text, "b"])
     write_runs("t.json")
-    cli.ok(*TOKENIZE)
+    cli.ok(*TOKENIZE, "--workers", 1)
     assert documents_in("out") == encoded(documents)
     assert max(sizes) <= 2**16
 
@@ -127,15 +127,18 @@ def write_with_bos(path):
     write_bpe(path, ["</s>", "<s>"], post_processor={"type": "TemplateProcessing", **template})
 
 
-def test_the_first_token_is_added_on_request_and_otherwise_noted(cli):
+def test_the_tokenizers_first_token_is_added_unless_it_is_declined(cli):
     write_jsonl("in", documents := ["the cat", *texts(1, 40_000), "a"])
     write_with_bos("t.json")
-    assert not cli.run(*TOKENIZE, "--add-bos").err
+    assert not cli.run(*TOKENIZE).err
     assert documents_in("out") == encoded(documents)
     assert Recipe.from_toml("out/recipe.toml").eot_token_id == library().token_to_id("</s>")
-    assert "another --" in cli.run(*TOKENIZE).err
-    assert "with <s>, which is not added" in cli.run(*TOKENIZE, "--out", "plain").err
+    assert "(1 kept" in cli.ok(*TOKENIZE, "--add-bos")
+    assert "another --" in cli.error(*TOKENIZE, "--no-bos")
+    assert "contradicts" in cli.error(*TOKENIZE, "--no-bos", "--add-bos")
+    cli.ok(*TOKENIZE, "--out", "plain", "--no-bos")
     assert documents_in("plain") == [ids[1:] for ids in encoded(documents)]
+    assert "(1 kept" in cli.ok(*TOKENIZE, "--out", "plain")  # the folder keeps its own setting
 
 
 def test_a_first_token_that_the_tokenizer_would_not_add_must_be_named(cli):

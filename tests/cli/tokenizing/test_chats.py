@@ -1,4 +1,3 @@
-import itertools
 import json
 import re
 import sys
@@ -9,89 +8,28 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import tokenizers
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pipeline_data import Recipe, TokenStream
 
-from .support import contents, documents_in, masks_in, recipe_in, write_records
-
-pytestmark = pytest.mark.slow  # importing transformers takes seconds
-transformers = pytest.importorskip("transformers")
-
-TOKENIZE = ["tokenize", "in", "--out", "out", "--tokenizer", "model"]
-SPECIAL = ["<s>", "</s>", "<|open|>", "<|close|>", "<|body|>"]
-EACH = "{% for m in messages %}"
-PROMPT = "{% endfor %}{% if add_generation_prompt %}"
-# In the manner of several families of models.
-TEMPLATES = {
-    "smollm": "{% if messages[0].role != 'system' %}<|open|>system\nBe kind.<|close|>\n{% endif %}"
-    + EACH
-    + "<|open|>{{ m.role }}\n{{ m.content }}<|close|>\n"
-    + PROMPT
-    + "<|open|>assistant\n{% endif %}",
-    "llama": "{{ bos_token }}"
-    + EACH
-    + "<|open|>{{ m.role }}<|body|>\n\n{{ m.content | trim }}<|close|>"
-    + PROMPT
-    + "<|open|>assistant<|body|>\n\n{% endif %}",
-    "gemma": "{{ bos_token }}{% for m in messages if m.role != 'system' %}"
-    "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('Take turns') }}"
-    "{% endif %}<|open|>{{ m.role | replace('assistant', 'model') }}\n"
-    "{% if loop.first and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}"
-    "{{ m.content | trim }}<|close|>\n" + PROMPT + "<|open|>model\n{% endif %}",
-    # Only the last answer keeps its thoughts, and it gets empty ones if it has none.
-    "qwen": EACH + "<|open|>{{ m.role }}\n{% if m.role == 'assistant' %}"
-    "{% if loop.last and '</think>' not in m.content %}<think></think>{% endif %}"
-    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
-    "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}"
-    "{% else %}{{ m.content }}{% endif %}<|close|>\n" + PROMPT + "<|open|>assistant\n{% endif %}",
-    "plain": EACH + "{{ m.role | upper }}: {{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' else ' ' }}" + PROMPT + "ASSISTANT: {% endif %}",
-}
-MARKED = (
-    EACH + "<|open|>{{ m.role }}\n{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
-    "<|close|>{% endgeneration %}{% else %}{{ m.content }}<|close|>{% endif %}{{ '\\n' }}"
-    "{% endfor %}"
+from ..support import contents, documents_in, masks_in, recipe_in, write_records
+from .chat_models import (
+    CHAT,
+    EACH,
+    MARKED,
+    PROMPT,
+    SPECIAL,
+    TEMPLATES,
+    TOKENIZE,
+    chat,
+    learnt,
+    transformers,
+    write_model,
 )
 
-
-def chat(*texts, system=None):
-    turns = zip(itertools.cycle(["user", "assistant"]), texts)
-    return [{"role": r, "content": c} for r, c in [*[("system", system)] * bool(system), *turns]]
-
-
-CHAT = chat("Hi 雪", "Hello 🙂", "And?", "Bye", system="Be brief.")
-
-
-def write_model(template):
-    """A tokenizer of bytes, with one token that can reach from a header into an answer."""
-    level = tokenizers.pre_tokenizers.ByteLevel
-    vocab = {token: n for n, token in enumerate([*sorted(level.alphabet()), "ĊĊ"])}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("Ċ", "Ċ")]))
-    backend.pre_tokenizer = level(add_prefix_space=False, use_regex=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(SPECIAL)
-    backend.add_tokens(["<think>", "</think>"])
-    model = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
-    )
-    model.save_pretrained("model")
-    return model
-
-
-def learnt(model, folder="out"):
-    """For each chat, the text of each run of tokens with loss."""
-    return [
-        [
-            model.decode([token for token, _ in run])
-            for has_loss, run in itertools.groupby(zip(*each, strict=True), lambda pair: pair[1])
-            if has_loss
-        ]
-        for each in zip(documents_in(folder), masks_in(folder), strict=True)
-    ]
+pytestmark = pytest.mark.slow  # importing transformers takes seconds
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
@@ -111,11 +49,12 @@ def test_the_ids_are_the_templates_and_the_loss_is_on_answers_and_their_ends(cli
 def test_thoughts_and_tool_calls_are_learnt_and_tool_results_are_not(cli):
     model = write_model(TEMPLATES["qwen"])
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
-    messages = [*chat("Q", "<think>old</think>A", "Q"), call, {"role": "tool", "content": "42"}]
+    messages = [*chat("Q", "A", "Q"), call, {"role": "tool", "content": "42"}]
     messages.append({"role": "assistant", "content": "<think>new</think>B"})
     write_records("in", [{"messages": messages}])
     cli.ok(*TOKENIZE)
-    answers = ["A", '[{"name": "f"}]', "<think>new</think>B"]
+    calls = '[{"type": "function", "function": {"name": "f", "arguments": {}}}]'
+    answers = ["A", calls, "<think>new</think>B"]
     assert learnt(model) == [[f"{answer}<|close|>" for answer in answers]]
 
 
@@ -224,7 +163,7 @@ def test_bad_chats_are_named_and_can_be_skipped(cli):
         "surrogate": chat("Q", "\ud83d"),
         "not a list of messages": None,
         "not an object": ["Q"],
-        "would leave out": [CHAT[1], CHAT[2] | {"tool_calls": [1]}],
+        "not an object with a name": [CHAT[1], CHAT[2] | {"tool_calls": [1]}],
         "too deeply|recursion": [CHAT[1], CHAT[2] | {"x": json.loads("[" * depth + "]" * depth)}],
     }
     write_records("in", [{"messages": messages} for messages in [*causes.values(), chat("Q", "A")]])

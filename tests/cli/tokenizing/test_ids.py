@@ -1,6 +1,7 @@
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow
@@ -8,10 +9,18 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from pipeline_data import Recipe, TokenFile, TokenStream
+from pipeline_data import Recipe, RecipeError, TokenFile, TokenStream
 from pipeline_data.formats.manifest import Manifest
 
-from .support import contents, documents_in, masks_in, recipe_in, write_bpe, write_records
+from ..support import (
+    contents,
+    documents_in,
+    masks_in,
+    recipe_in,
+    write_bpe,
+    write_records,
+    write_table,
+)
 
 TOKENIZE = ["tokenize", "in", "--out", "out"]
 IDS = [[5, 6, 70_000], [8, 9, 3]]
@@ -79,11 +88,42 @@ def test_the_recipe_names_a_delimiter_only_if_it_marks_just_the_ends(
     assert recipe["sources"][0].get("boundaries") == (None if eot else "index")
 
 
-def test_the_recipe_says_what_becomes_of_a_document_longer_than_a_row(cli):
+def test_the_recipe_splits_no_document_however_long(cli):
     write_records("in", rows(input_ids=[[1] * 40_000], labels=[[1] * 40_000]))
     cli.ok(*TOKENIZE)
     recipe = recipe_in("out")
-    assert (recipe["seq_len"], recipe["sources"][0]["overlong"]) == (32768, "split")
+    assert recipe["seq_len"] == 65536 and "overlong" not in recipe["sources"][0]
+    with pytest.raises(RecipeError, match="Do not split chats"):
+        TokenStream(replace(Recipe.from_toml("out/recipe.toml"), seq_len=32768))
+
+
+@pytest.mark.parametrize(("seq_len", "num_lost"), [(16, 6), (36, 6), (37, 0)])
+def test_check_counts_the_documents_that_truncating_leaves_without_a_target(cli, seq_len, num_lost):
+    ids = list(range(1, 41))
+    late, early = [0] * 36 + [1] * 4, [0] * 4 + [1] * 36
+    write_records(
+        "in", rows(input_ids=[ids] * 8, completion_mask=[late] * 5 + [early] * 2 + [late])
+    )
+    cli.ok(*TOKENIZE)
+    recipe = Path("out/recipe.toml").read_text().replace("seq_len = 64", f"seq_len = {seq_len}")
+    Path("out/cut.toml").write_text(recipe.replace('# overlong = "drop"', 'overlong = "truncate"'))
+    stream = TokenStream(replace(Recipe.from_toml("out/cut.toml"), global_batch_size=8))
+    assert (stream.batch(0).targets == -100).all(axis=1).sum() == num_lost
+    problems = cli.json("check", "out/cut.toml", status=int(num_lost > 0))["problems"]
+    assert [p["message"][:16] for p in problems] == ["6 of 8 documents"] * (num_lost > 0)
+
+
+@pytest.mark.parametrize("save", [write_records, write_table])
+def test_a_column_with_a_number_for_each_token_is_not_dropped_in_silence(cli, save):
+    record = {"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "token_type_ids": [0, 0, 0]}
+    save("in", [record | {"loss_mask": [0, 1, 1], "tags": ["a", "b", "c"], "scores": [0.5]}])
+    cli.ok(*TOKENIZE, "--out", "agreeing")
+    for key in ("loss_weights", "advantages"):
+        save("in", [record | {key: [0, 0.5, 2]}])
+        assert f"{key!r}, with a number for each" in cli.error(*TOKENIZE, "--skip-bad-records")
+    cli.ok(*TOKENIZE, "--allow", "dropped_keys")
+    save("in", [record | {"text": "a"}])
+    assert "Give --records ids to apply it" in cli.error(*TOKENIZE, "--out", "other")
 
 
 def test_a_tokenizer_gives_the_dtype_and_the_largest_id(cli):
@@ -179,13 +219,6 @@ def test_the_positions_of_padding_do_not_look_like_packing(cli):
     write_records("in", [{"input_ids": [5, 6, 7, 0], **more}])
     cli.ok(*TOKENIZE)
     assert documents_in("out") == [[5, 6, 7]]
-
-
-def test_training_data_beside_test_data_gets_a_note(cli):
-    os.mkdir("in")
-    for name in ("train", "test"):
-        write_records(f"in/{name}.jsonl", rows(input_ids=IDS))
-    assert "(train.jsonl) beside held-out data (test.jsonl)" in cli.run(*TOKENIZE).err
 
 
 @pytest.mark.parametrize("damage", [{"shards": [1]}, {"shards": [{}]}, {"vocab_size": "x"}])

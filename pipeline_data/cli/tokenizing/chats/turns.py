@@ -10,16 +10,19 @@ do, because some templates render a turn differently once another follows it.
 """
 
 import itertools
+import json
 import re
 from collections.abc import Collection
 
-from ..console import CommandError, note
-from .chat_template import ChatTemplate, Span
-from .converter import RecordError
+from ...console import CommandError, note
+from ..converter import RecordError, UnfitChatError
+from .messages import THOUGHT_KEYS
+from .template import ChatTemplate, Span, sample_call
 
 MARKS_CURE = (
     "Give a --chat-template with {% generation %} and {% endgeneration %} around what the "
-    "assistant writes."
+    "assistant writes. TRL publishes such templates for many models, as *_training.jinja in "
+    "https://github.com/huggingface/trl/tree/main/trl/chat_templates"
 )
 
 _SAMPLE = [
@@ -70,6 +73,7 @@ class TurnFinder:
         if not opening.strip():
             raise self._error("nothing shows where a turn of the assistant begins")
         endings = {self._ending(between, after_last), self._ending(after_last, between)}
+        endings |= self._call_ending(endings) | self._thought_ending(opening)
         # Whatever the prompt has beyond the opening, such as "<think>", is given and not learnt.
         self._opening = re.compile(any_of({opening, prompt}))
         self._turn = re.compile(f"(?:{self._opening.pattern})(.*?(?:{any_of(endings)}))", re.DOTALL)
@@ -83,22 +87,34 @@ class TurnFinder:
         if found != [[_CONTENTS[1]], [_CONTENTS[3]]]:
             raise self._error("the assistant's turns look like the user's")
 
-    def spans(self, text: str, num_turns: int) -> list[Span]:
+    def spans(self, text: str) -> list[Span]:
         """Each turn of the assistant, from after its opening to after the token that ends it."""
         turns = list(self._turn.finditer(text))
-        if len(turns) != num_turns or any(self._opening.search(turn[1]) for turn in turns):
-            raise RecordError(
-                f"the assistant's turns cannot be told apart in this chat's text: it has "
-                f"{num_turns}, and the text shows {len(turns)}. {MARKS_CURE}"
-            )
+        if any(self._opening.search(turn[1]) for turn in turns):
+            raise UnfitChatError(f"a turn of the assistant has no end in its text. {MARKS_CURE}")
         return [turn.span(1) for turn in turns]
+
+    def _call_ending(self, endings: Collection[str]) -> set[str]:
+        """Some templates end a turn that calls a tool with a token of its own."""
+        for arguments in ({"key": _CONTENTS[1]}, json.dumps({"key": _CONTENTS[1]})):
+            after = self._template.try_answer(sample_call(arguments)).partition(_CONTENTS[1])[2]
+            if tokens := re.findall(self._token, after):
+                return set() if any(ending in after for ending in endings) else {tokens[-1]}
+        return set()
+
+    def _thought_ending(self, opening: str) -> set[str]:
+        """For a thought that has a turn of its own."""
+        answer = {"content": _CONTENTS[3], **dict.fromkeys(THOUGHT_KEYS, _CONTENTS[1])}
+        after = self._template.try_answer(answer).partition(_CONTENTS[1])[2]
+        closing, has_own_turn, _ = after.partition(opening)
+        return set(re.findall(self._token, closing)[:1]) if has_own_turn else set()
 
     def _ending(self, after_answer: str, after_other_answer: str) -> str:
         tokens: list[str] = re.findall(self._token, after_answer)
         if not tokens:
             raise self._error("no token ends a turn of the assistant")
         # Some templates close the answer with one token, and then the turn with the model's own.
-        eos = self._template.named_tokens.get("eos_token")
+        eos = self._template.arguments.get("eos_token")
         shared = re.findall(self._token, self._common_start(after_answer, after_other_answer))
         return str(eos) if eos in shared else tokens[0]
 
@@ -116,7 +132,7 @@ class TurnFinder:
 
 def _added_tokens(template: ChatTemplate) -> list[str]:
     """Without the runs of white space that some tokenizers have among them."""
-    return [token for token in template.tokenizer.added_tokens if token.strip()]
+    return [token for token in template.added_tokens if token.strip()]
 
 
 def _render_sample(

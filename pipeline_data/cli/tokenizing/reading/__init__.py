@@ -1,0 +1,1 @@
+"""From the names of the inputs to chunks of records, which workers can convert apart."""
