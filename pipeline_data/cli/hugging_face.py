@@ -1,7 +1,6 @@
 """The `tokenizers` library, in the versions before and after its interface changed at 1.0."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -15,7 +14,6 @@ from numpy.typing import NDArray
 from .console import CommandError, import_extra
 
 _OLDEST_VERSION = (0, 20)
-_SAMPLE_CHARACTERS = 500  # of each batch, on which the two libraries must agree
 
 
 def unguessable() -> str:
@@ -54,7 +52,6 @@ class Tokenizer:
         self._settings: dict[str, Any] = settings
         self._built: Any = None
         self._allows_special = False
-        self._gigatoken: Any = None
 
     def prepare(self, hidden: Collection[str], *, allow_special: bool) -> dict[str, str]:
         """Get ready to encode. Afterwards `decode` is wrong.
@@ -74,16 +71,6 @@ class Tokenizer:
         self._built = self._build()
         return spellings
 
-    @property
-    def is_fast(self) -> bool:
-        return self.is_compiled or self._gigatoken is not None
-
-    def encode_with_gigatoken(self) -> None:
-        """From now on. Call `prepare` first."""
-        gigatoken = import_extra("gigatoken", "--encoder gigatoken")
-        with explained(f"Leave --encoder out: gigatoken cannot load the tokenizer {self.name}"):
-            self._gigatoken = gigatoken.Tokenizer.from_json(json.dumps(self._settings))
-
     def opening_ids(self) -> list[int]:
         """The ids that the tokenizer would put before a text, if it were allowed to add any."""
         with self._blaming("fails on the text"):
@@ -94,21 +81,7 @@ class Tokenizer:
         return list(framed[: next(starts, 0)])
 
     def encode(self, texts: list[str]) -> list[NDArray[Any]]:
-        """The ids of each text. Call `prepare` first."""
-        if self._gigatoken is None:
-            return self._encode(texts)
-        with explained("Leave --encoder out: gigatoken fails on the text"):
-            layout = self._gigatoken.encode_batch(texts, parallel=False).layout
-            ids, offsets = np.asarray(layout.content), np.asarray(layout.offsets).tolist()
-        sample = texts[0][:_SAMPLE_CHARACTERS]
-        if not np.array_equal(self._gigatoken.encode(sample), self._encode([sample])[0]):
-            raise CommandError(
-                f"gigatoken and tokenizers give different ids for {sample!r:.60}. Leave --encoder "
-                "out, and give a new --out."
-            )
-        return [ids[start:end] for start, end in itertools.pairwise(offsets)]
-
-    def _encode(self, texts: list[str]) -> list[NDArray[Any]]:
+        """The ids of each text, as int64. Call `prepare` first."""
         with self._blaming("fails on the text"):
             if self.is_compiled:
                 encodings = self._built.encode_batch(

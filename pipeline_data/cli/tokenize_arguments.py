@@ -48,7 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="WORD",
         help="go on despite the refusal that names this word",
     )
-    add("--encoder", choices=("gigatoken",), help="a faster library for text (default: tokenizers)")
     add(
         "--shard-bytes",
         type=up_to(10**15),

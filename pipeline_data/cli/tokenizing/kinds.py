@@ -15,7 +15,7 @@ KEYS = frozenset([*TELLING_KEYS, *CHAT_KEYS, *IDS_KEYS])
 
 _CHAT_OPTIONS = ("chat_template", "template_arg", "turns", "date", "prompt_key", "completion_key")
 _KINDS_OF_OPTION = {
-    **{name: ["text"] for name in ("eot_token", "add_bos", "no_bos", "bos_token", "encoder")},
+    **{name: ["text"] for name in ("eot_token", "add_bos", "no_bos", "bos_token")},
     **{name: ["chat"] for name in (*_CHAT_OPTIONS, "skip_unfit_chats")},
     "allow_special": ["text", "chat"],
 }

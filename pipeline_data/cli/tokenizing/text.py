@@ -56,7 +56,7 @@ class TextConverter(Converter):
         else:
             _refuse_special_tokens(arguments)
             eot, self.eot_token_id, self._opening = BYTES_EOT, BYTES_EOT_ID, []
-        if not self._tokenizer or self._tokenizer.is_fast:
+        if not self._tokenizer or self._tokenizer.is_compiled:
             self.chunk_bytes = 2**20
         self.settings = {"--add-bos": self._opening, "--allow-special": self._allows_special}
         self.description = f"Documents end with {eot}, id {self.eot_token_id}."
@@ -145,7 +145,7 @@ class TextConverter(Converter):
 def _refuse_special_tokens(arguments: argparse.Namespace) -> None:
     if arguments.tokenizer == "none":
         raise CommandError("Text needs a tokenizer. Give another --tokenizer than `none`.")
-    for name in ("eot_token", "bos_token", "add_bos", "allow_special", "encoder"):
+    for name in ("eot_token", "bos_token", "add_bos", "allow_special"):
         if getattr(arguments, name) not in (None, False):
             raise CommandError(
                 "The `bytes` tokenizer ends documents with the id 256, and has no other special "
@@ -170,8 +170,6 @@ def _prepare(tokenizer: Tokenizer, arguments: argparse.Namespace) -> tuple[str, 
     tokenizer.prepare(
         () if arguments.allow_special else hidden, allow_special=arguments.allow_special
     )
-    if arguments.encoder == "gigatoken":
-        tokenizer.encode_with_gigatoken()
     if bos is not None:
         return eot, [tokenizer.ids[bos]]
     opening = tokenizer.opening_ids()
