@@ -56,8 +56,8 @@ def local(path: PathLike, *, error: type[Exception]) -> str:
     """`absolute(path)`, for what cannot be in object storage."""
     if is_url(found := absolute(path, error=error)):
         raise error(
-            f"{found} is a URL, but this must be a local path. Object storage is "
-            "only for reading token files, and inputs of `tokenize`: work on a disk, and copy the files."
+            f"{found} is a URL, but this must be a local path. Object storage is only for reading "
+            "token files and inputs of `tokenize`: work on a disk, and copy the files."
         )
     return found
 
