@@ -81,6 +81,13 @@ def test_a_csv_that_is_ambiguous_is_refused_without_the_advice_to_skip(cli, data
     assert cause in error and "--skip" not in error
 
 
+@pytest.mark.parametrize(("header", "text"), [("id, text", "a"), ("id,text", " a")])
+def test_a_space_after_the_delimiter_is_text_unless_the_header_has_it_too(cli, header, text):
+    Path("a.csv").write_text(f'{header}\n1, a\n2," b, c"\n')
+    cli.ok("tokenize", "a.csv", "--out", "out")
+    assert documents_in("out") == [[*text.encode(), 256], [*b" b, c", 256]]
+
+
 def test_ids_in_a_csv_are_lists_in_json(cli):
     Path("a.csv").write_text('input_ids,labels\n"[1, 2]","[-100, 2]"\n')
     cli.ok("tokenize", "a.csv", "--out", "out")

@@ -22,7 +22,11 @@ def read_csv(
     lines = _lines(file, max_line_bytes)
     start = list(itertools.islice(lines, _MOST_TITLE_LINES))
     num_titles, delimiter = _find_header(start, telling_keys)
-    rows = csv.reader(itertools.chain(start[num_titles:], lines), delimiter=delimiter, strict=True)
+    # In a file that is typed as "id, text", the space belongs to the delimiter.
+    names = "".join(start[num_titles : num_titles + 1]).split(delimiter)[1:]
+    has_spaces = bool(names) and all(re.fullmatch(r" \S(.*\S)?[\r\n]*", name) for name in names)
+    lines = itertools.chain(start[num_titles:], lines)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=has_spaces, strict=True)
     number, first_line = 0, num_titles + 1
     try:
         header = _names(next(rows, []), keys)
