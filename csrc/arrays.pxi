@@ -24,7 +24,7 @@ cdef inline array new_numbers(Py_ssize_t count):
     return clone(NO_NUMBERS, count, False)
 
 
-cdef inline int64_t* numbers_of(array numbers) noexcept:
+cdef inline int64_t* numbers_of(array numbers) noexcept nogil:
     return <int64_t*>numbers.data.as_longlongs
 
 

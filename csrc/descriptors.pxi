@@ -40,10 +40,10 @@ cdef enum Outcome:  # positive outcomes are values of errno
     TOUCHED = -7  # its size or its time is not what it was
     BAD_MASK = -8
     BAD_INDEX = -9
-    NOT_FETCHED = -10
+    NO_PATH = -10
 
 cdef struct File:
-    const char* path
+    const char* path  # or NULL, if only Python can get its bytes
     int64_t size_bytes
     int64_t header_bytes
     int64_t num_tokens
@@ -52,7 +52,6 @@ cdef struct File:
     int item_bytes
     bint is_swapped
     uint64_t id_limit
-    bint is_remote  # Python fetches its bytes
     File* mask  # or NULL
     bint has_time
     uint64_t time  # of its last change
@@ -211,6 +210,8 @@ cdef int acquire(File* file, int* descriptor) noexcept nogil:
     """Get a descriptor for `file`, which stays open until `release`."""
     cdef int outcome, evicted = -1
     cdef bint is_open
+    if not file.path:
+        return NO_PATH
     lock_ring()
     is_open = file.slot >= 0 and not file.is_stale
     if is_open:

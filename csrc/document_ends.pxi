@@ -10,8 +10,9 @@ cdef enum:
     PROBE_ENDS = 256  # a read that only narrows the search
     WIDEST_MARGIN = 1024  # if a guess is less certain than this many ends, a probe comes first
 
-cdef struct Index:  # a row of the table that tokens/document_rows.py makes
-    int64_t file  # among the index files, or -1 if the ends are in memory
+cdef struct Index:  # of one token file
+    const uint8_t* memory  # if the ends are there, and otherwise NULL
+    int64_t file  # among the index files
     int64_t first_byte  # of the stored numbers, in that file or in the memory
     int64_t count
     int64_t num_tokens
@@ -25,14 +26,8 @@ cdef struct Buffer:
     void* data
     int64_t num_bytes
 
-cdef struct Range:
-    int64_t file
-    int64_t offset_bytes
-    int64_t num_bytes
-
 cdef struct Searcher:  # belongs to one thread
     File* files
-    const uint8_t* memory
     PyObject* fetched  # a dict from a range to its bytes, or NULL
     bint stops_at_miss
     Range last_range  # after a failure, the one to blame
@@ -42,6 +37,7 @@ cdef struct Searcher:  # belongs to one thread
 cdef struct Bounds:
     const int64_t* values
     int64_t count
+    int64_t first  # the number of `values[0]` among the file's bounds
 
 
 cdef bint reserve(Buffer* buffer, int64_t count, int64_t item_bytes) noexcept nogil:
@@ -58,30 +54,26 @@ cdef bint reserve(Buffer* buffer, int64_t count, int64_t item_bytes) noexcept no
 
 
 cdef bint copy_fetched(const Searcher* searcher, void* to) noexcept with gil:
-    cdef Range at = searcher.last_range
-    data = (<dict>searcher.fetched).get((at.file, at.offset_bytes, at.num_bytes))
-    if type(data) is not bytes or len(<bytes>data) != at.num_bytes:
-        return False
-    memcpy(to, <const char*><bytes>data, at.num_bytes)
-    return True
+    cdef const char* data = fetched_bytes(<dict>searcher.fetched, searcher.last_range)
+    if data:
+        memcpy(to, data, searcher.last_range.num_bytes)
+    return data != NULL
 
 
 cdef int read_numbers(
-    Searcher* searcher, int64_t file_index, int64_t offset_bytes, int64_t count, int64_t* to
+    Searcher* searcher, const Index* index, int64_t offset_bytes, int64_t count, int64_t* to
 ) noexcept nogil:
     cdef int64_t num_bytes = count * sizeof(int64_t)
     cdef int descriptor, outcome
-    searcher.last_range = Range(file_index, offset_bytes, num_bytes)
+    searcher.last_range = Range(index.file, offset_bytes, num_bytes)
     if count == 0:
         return OK
-    if file_index < 0:
-        memcpy(to, searcher.memory + offset_bytes, num_bytes)
+    if index.memory:
+        memcpy(to, index.memory + offset_bytes, num_bytes)
         return OK
     if searcher.fetched and copy_fetched(searcher, to):
         return OK
-    cdef File* file = &searcher.files[file_index]
-    if file.is_remote:
-        return NOT_FETCHED
+    cdef File* file = &searcher.files[index.file]
     outcome = acquire(file, &descriptor)
     if outcome != OK:
         return outcome
@@ -114,7 +106,7 @@ cdef int sequences_to_offsets(
         return NO_MEMORY
     cdef int64_t* offsets = <int64_t*>searcher.offsets.data
     cdef int outcome = read_numbers(
-        searcher, index.file, index.offsets_byte + 8 * first, stop - first, offsets
+        searcher, index, index.offsets_byte + 8 * first, stop - first, offsets
     )
     offsets[stop - first] = <uint64_t>index.num_tokens << index.shift  # after the last sequence
     for i in range(count if outcome == OK else 0):
@@ -129,9 +121,7 @@ cdef int read_bounds(
     cdef int shift = index.shift
     cdef uint64_t all_bits = 0
     cdef int64_t i
-    cdef int outcome = read_numbers(
-        searcher, index.file, index.first_byte + 8 * (first - 1), count, to
-    )
+    cdef int outcome = read_numbers(searcher, index, index.first_byte + 8 * (first - 1), count, to)
     if outcome == OK and count and index.offsets_byte >= 0:
         outcome = sequences_to_offsets(searcher, index, to, count)
     if outcome != OK or shift == 0:
@@ -193,7 +183,7 @@ cdef int find_bounds(
         left = count_below(values, count + 2, start + 1) - 1
         right = count_below(values, count + 2, stop)
         if (left > 0 or first == low + 1) and (right <= count or first + count == high):
-            found[0] = Bounds(values + left, right - left + 1)
+            found[0] = Bounds(values + left, right - left + 1, first + left - 1)
             return OK
         may_probe = left > 0 or right <= count  # otherwise this round has narrowed nothing
         if left > 0:

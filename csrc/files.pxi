@@ -3,7 +3,7 @@
 @cython.final
 @cython.auto_pickle(False)
 cdef class Files:
-    """Each of `entries` is a `FileEntry` of tokens/file_table.py. Files are opened on demand."""
+    """Each of `entries` is a `FileEntry` of storage/ranges.py. Files are opened on demand."""
 
     cdef File* files
     cdef Py_ssize_t count
@@ -25,15 +25,15 @@ cdef class Files:
             file.header_bytes, file.item_bytes = entry.header_bytes, entry.item_bytes
             file.head_bytes, file.head_checksum = entry.head_bytes, entry.head_checksum
             file.is_swapped, file.id_limit = entry.is_swapped, entry.id_limit
-            file.is_remote = entry.is_remote
             file.has_time, file.time = entry.time is not None, entry.time or 0
-            require(path is not None and 0 not in path, "a path must be bytes other than NUL")
+            require(path is None or 0 not in path, "a path must be bytes other than NUL")
             require(file.item_bytes in (1, 2, 4, 8), "item_bytes must be 1, 2, 4 or 8")
             require(0 <= file.header_bytes <= file.size_bytes, "the header must be in the file")
             require(0 <= file.head_bytes <= MAX_HEAD_BYTES, "head_bytes is out of range")
             require(-1 <= mask < len(entries), "a mask must be one of the files, or -1")
             self.paths.append(path)
-            file.path = path
+            if path is not None:
+                file.path = path
             file.num_tokens = (file.size_bytes - file.header_bytes) // file.item_bytes
             file.mask = &self.files[mask] if mask >= 0 else NULL
             file.slot = -1
@@ -58,6 +58,20 @@ cdef class Files:
             self.files[index].has_time = False
 
 
+cdef struct Range:  # as in storage/ranges.py
+    int64_t file
+    int64_t offset_bytes
+    int64_t num_bytes
+
+
+cdef const char* fetched_bytes(dict fetched, Range at) noexcept:
+    """NULL unless Python has got these bytes."""
+    data = fetched.get((at.file, at.offset_bytes, at.num_bytes))
+    if type(data) is not bytes or len(<bytes>data) != at.num_bytes:
+        return NULL
+    return <bytes>data
+
+
 cdef tuple cause_of(int outcome):
     """An outcome as Python gets it: a word, and for "errno" its value."""
     if outcome == NO_MEMORY:
@@ -74,5 +88,5 @@ cdef dict CAUSES = {
     BAD_ID: "id",
     BAD_MASK: "mask",
     BAD_INDEX: "index",
-    NOT_FETCHED: "remote",
+    NO_PATH: "no path",
 }

@@ -4,7 +4,7 @@
 #     no_target   a bit for each position: its target is -100
 #     has_ends    1 if `ends` decides the segments, 0 if the delimiter does
 #
-# So marks that are all zero change nothing. tokens/marks.py has the same layout.
+# So marks that are all zero change nothing. rows/plan.py has the same layout.
 
 cdef extern from * nogil:
     int lowest_bit "__builtin_ctzll" (unsigned long long bits)

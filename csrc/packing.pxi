@@ -1,29 +1,19 @@
-# Packing the pieces of one group into rows by best fit. docs/order.md specifies it.
-
-cdef enum:
-    GROUP_ROWS = 256  # a group has this many times `seq_len` tokens
-    MAX_PACKED_SEQ_LEN = 1 << 21  # so that a group's tokens can be counted in 31 bits
-
-cdef enum Packing:
-    WINDOWS
-    BEST_FIT
-    WHOLE_SPLIT
-    WHOLE_TRUNCATE
-    WHOLE_DROP
+# The packer: it takes the bounds of a group's documents, and places their pieces in rows by best
+# fit. It does no I/O. docs/order.md specifies it.
 
 cdef struct Group:
     int64_t start  # it has the pieces whose last token is from `start` to `stop - 1`
     int64_t stop
-    int64_t num_rows  # for best fit, given; for whole documents, the result
-    int packing
-    int32_t multiple  # a piece takes a multiple of this many columns
+    int64_t num_rows  # that it must have, or 0 for as many as it takes to cut nothing
+    int64_t kept  # the most tokens that are kept of a document which is longer than a row
+    int64_t multiple  # a piece takes a multiple of this many columns
 
 cdef struct Piece:
     int32_t offset  # from the group's start, so it may be negative
     int32_t length
     int32_t row
 
-cdef struct Counts:  # of a group. A document counts in the group of its last token.
+cdef struct PackStats:  # of a group. A document counts in the group of its last token.
     int64_t rows
     int64_t tokens
     int64_t documents
@@ -65,7 +55,7 @@ cdef bint lay_out(Packer* packer, int64_t most_pieces) noexcept nogil:
 
 
 cdef void cut_documents(
-    Packer* packer, Bounds bounds, const Group* group, Counts* counts
+    Packer* packer, Bounds bounds, const Group* group, PackStats* stats
 ) noexcept nogil:
     """`groups` of docs/order.md, for one group."""
     cdef int64_t i, start, end, stop, count = 0, tokens = 0, documents = 0
@@ -75,11 +65,8 @@ cdef void cut_documents(
         start, end = bounds.values[i - 1], bounds.values[i]
         documents += start < end <= last
         if end - start > seq_len:
-            counts.overlong += end <= last
-            if group.packing == WHOLE_DROP:
-                continue
-            if group.packing == WHOLE_TRUNCATE:
-                end = start + seq_len
+            stats.overlong += end <= last
+            end = start + min(end - start, group.kept)
             if start < first:  # skip the pieces of earlier groups
                 start += (first - start) // seq_len * seq_len
         while start < end:
@@ -90,7 +77,7 @@ cdef void cut_documents(
             count += 1
             tokens += stop - start
             start = stop
-    packer.num_pieces, counts.tokens, counts.documents = count, tokens, documents
+    packer.num_pieces, stats.tokens, stats.documents = count, tokens, documents
 
 
 cdef void sort_longest_first(Packer* packer) noexcept nogil:
@@ -162,11 +149,11 @@ cdef bint is_document(Bounds bounds, const Group* group, Piece piece) noexcept n
 
 
 cdef int32_t place_pieces(
-    Packer* shared, Bounds bounds, const Group* group, Counts* counts
+    Packer* shared, Bounds bounds, const Group* group, PackStats* stats
 ) noexcept nogil:
     """`pack` of docs/order.md. Returns how many rows have a piece."""
     cdef Packer packer = shared[0]  # a copy, which the compiler can keep in registers
-    cdef int64_t most_rows = group.num_rows if group.packing == BEST_FIT else INT32_MAX
+    cdef int64_t most_rows = group.num_rows or INT32_MAX
     cdef int64_t i, gap, size, num_placed = 0
     cdef int32_t multiple = group.multiple, num_rows = 0
     cdef Piece piece
@@ -179,7 +166,7 @@ cdef int32_t place_pieces(
             num_rows += 1
         else:
             while gap < 0:  # a group's rows have room for all its tokens, so there is a gap
-                counts.cut += is_document(bounds, group, piece)
+                stats.cut += is_document(bounds, group, piece)
                 gap = largest_gap(&packer, size)
                 packer.pieces[num_placed] = Piece(piece.offset, gap, pop_row(&packer, gap))
                 num_placed += 1
@@ -195,7 +182,7 @@ cdef int32_t place_pieces(
 
 
 cdef void fill_empty_rows(
-    Packer* packer, int32_t first_empty, Bounds bounds, const Group* group, Counts* counts
+    Packer* packer, int32_t first_empty, Bounds bounds, const Group* group, PackStats* stats
 ) noexcept nogil:
     cdef int32_t* pieces_in = packer.below
     cdef Piece* pieces = packer.pieces
@@ -214,7 +201,7 @@ cdef void fill_empty_rows(
         longest = 0
         for i in range(packer.num_pieces):
             longest = i if pieces[i].length > pieces[longest].length else longest
-        counts.cut += is_document(bounds, group, pieces[longest])
+        stats.cut += is_document(bounds, group, pieces[longest])
         half = pieces[longest].length // 2
         pieces[longest].length -= half
         i = packer.num_pieces
@@ -222,18 +209,18 @@ cdef void fill_empty_rows(
         packer.num_pieces += 1
 
 
-cdef int pack(Packer* packer, Bounds bounds, const Group* group, Counts* counts) noexcept nogil:
+cdef int pack(Packer* packer, Bounds bounds, const Group* group, PackStats* stats) noexcept nogil:
     """Leaves the group's pieces in `packer.pieces`, each with its row."""
     # Besides one for each document: one for each row's worth of tokens, and each row's own cut.
-    if not lay_out(packer, bounds.count + 2 * (2 * GROUP_ROWS + 2)):
+    cdef int64_t num_full = (group.stop - group.start) // packer.seq_len + 2
+    if not lay_out(packer, bounds.count + num_full + group.num_rows):
         return NO_MEMORY
-    cut_documents(packer, bounds, group, counts)
-    if group.packing == BEST_FIT:
-        if not group.num_rows <= counts.tokens <= group.num_rows * packer.seq_len:
-            return BAD_INDEX  # its documents reach beyond the tokens that the source has
+    cut_documents(packer, bounds, group, stats)
+    if group.num_rows and not group.num_rows <= stats.tokens <= group.num_rows * packer.seq_len:
+        return BAD_INDEX  # its documents reach beyond the tokens that the source has
     sort_longest_first(packer)
-    counts.rows = place_pieces(packer, bounds, group, counts)
-    if group.packing == BEST_FIT and counts.rows < group.num_rows:
-        fill_empty_rows(packer, counts.rows, bounds, group, counts)
-        counts.rows = group.num_rows
+    stats.rows = place_pieces(packer, bounds, group, stats)
+    if stats.rows < group.num_rows:
+        fill_empty_rows(packer, stats.rows, bounds, group, stats)
+        stats.rows = group.num_rows
     return OK

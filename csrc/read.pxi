@@ -87,7 +87,7 @@ cdef void hint_pieces_ahead(Share* share) noexcept nogil:
     share.hinted_stop = min(first_piece_of(job, share.stop), share.piece + 1 + most)
     for piece in range(share.piece, share.hinted_stop):
         for of_mask in range(2):
-            if not find_place(job, piece, of_mask, &place) or place.file.is_remote:
+            if not find_place(job, piece, of_mask, &place):
                 continue
             if acquire(place.file, &descriptor) == OK:
                 expect_read(descriptor, place.num_bytes, place.offset_bytes)
@@ -100,8 +100,6 @@ cdef int read_place(Share* share, const Place* place, void* to) noexcept nogil:
     if place.fetched:
         memcpy(to, place.fetched, place.num_bytes)
         return OK
-    if place.file.is_remote:
-        return NOT_FETCHED
     cdef int outcome = acquire(place.file, &descriptor)
     if outcome != OK:
         return outcome
@@ -251,7 +249,7 @@ cdef void check_files_read(Share* whole) noexcept nogil:
     memset(checked, 0, sizeof(checked))
     for piece in range(job.num_pieces):
         for of_mask in range(2):
-            if not find_place(job, piece, of_mask, &place) or place.file.is_remote:
+            if not find_place(job, piece, of_mask, &place) or not place.file.path:
                 continue
             slot = (place.file - job.files) % CHECKED_FILES
             if checked[slot] == place.file:

@@ -21,16 +21,15 @@ cdef class Reader:
         Assembly assembly=None,
         tokens=None,
         int num_threads=1,
-        list fetched=None,
+        dict fetched=None,
         Py_ssize_t first_row=0,
         bint cached_first=True,
     ):
         """Read the rows of a `Plan` into the fields of `assembly`, or into `tokens`, or both.
 
         If any file has a mask, the plan must have marks, and masks are added to them. `fetched`
-        has two entries for each piece: the stored bytes of its tokens and of its mask, or None to
-        have them read. With `cached_first`, threads start only at the first piece that is not in
-        the page cache.
+        has the bytes of ranges (file, offset, bytes) that are not to be read. With `cached_first`,
+        threads start only at the first piece that is not in the page cache.
 
         It returns None, or for the first failure (piece, cause, detail, file, row to go on with).
         The detail of "id" and "mask" is an index into the piece, and that of "errno" its value.
@@ -43,7 +42,10 @@ cdef class Reader:
         cdef int marks_flags = PyBUF_WRITABLE if self.files.has_masks else 0
         cdef Held held_marks = hold_rows(marks, 1, num_rows, marks_bytes(self.seq_len), marks_flags)
         cdef Held held_tokens = hold_output(tokens, 1, num_rows, (self.seq_len + 1) * self.width)
-        cdef Job job = self.empty_job()
+        cdef Job job
+        memset(&job, 0, sizeof(job))
+        job.files, job.num_files = self.files.files, self.files.count
+        job.seq_len, job.width = self.seq_len, self.width
         job.num_pieces = rows.view.shape[0]
         job.row_of_piece = <const int64_t*>rows.view.buf
         job.file_of_piece = <const int64_t*>files.view.buf
@@ -68,28 +70,16 @@ cdef class Reader:
                 "the assembly must have these rows and this seq_len",
             )
             job.first_row = &assembly.first_row
-        cdef Share whole = share_of(&job, first_row, num_rows)
-        cdef tuple kept = None if fetched is None else tuple(fetched)
+        cdef Share whole
+        memset(&whole, 0, sizeof(whole))
+        whole.job, whole.row, whole.stop = &job, first_row, num_rows
+        cdef dict kept = dict(fetched) if fetched else None  # which no other thread can change
         if kept is not None:
             job.fetched = pointers_to_fetched(&job, kept)
         with nogil:
             run_job(&whole, num_threads, cached_first)
         free(job.fetched)
         return failure_of(&whole)
-
-    cdef inline Job empty_job(self) noexcept:
-        cdef Job job
-        memset(&job, 0, sizeof(job))
-        job.files, job.num_files = self.files.files, self.files.count
-        job.seq_len, job.width = self.seq_len, self.width
-        return job
-
-
-cdef inline Share share_of(const Job* job, Py_ssize_t row, Py_ssize_t stop) noexcept:
-    cdef Share share
-    memset(&share, 0, sizeof(share))
-    share.job, share.row, share.stop = job, row, stop
-    return share
 
 
 cdef bint are_rising_rows(const Job* job, Py_ssize_t num_rows) noexcept:
@@ -102,20 +92,17 @@ cdef bint are_rising_rows(const Job* job, Py_ssize_t num_rows) noexcept:
     return True
 
 
-cdef const char** pointers_to_fetched(const Job* job, tuple fetched) except NULL:
+cdef const char** pointers_to_fetched(const Job* job, dict fetched) except NULL:
     cdef Place place
     cdef Py_ssize_t i
-    require(len(fetched) == 2 * job.num_pieces, "fetched must have two entries for each piece")
-    for i, data in enumerate(fetched):
-        if data is not None:
-            require(type(data) is bytes and find_place(job, i // 2, i % 2, &place), "no such piece")
-            require(len(data) == place.num_bytes, "what is fetched must have its piece's size")
-    cdef const char** pointers = <const char**>calloc(len(fetched) + 1, sizeof(char*))
+    cdef const char** pointers = <const char**>calloc(2 * job.num_pieces + 1, sizeof(char*))
     if not pointers:
         raise MemoryError()
-    for i, data in enumerate(fetched):
-        if data is not None:
-            pointers[i] = <bytes>data
+    for i in range(2 * job.num_pieces):
+        if find_place(job, i // 2, i % 2, &place):
+            pointers[i] = fetched_bytes(
+                fetched, Range(place.file - job.files, place.offset_bytes, place.num_bytes)
+            )
     return pointers
 
 

@@ -4,14 +4,14 @@
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 
 
-cdef struct Leaf:  # a source that a stretch draws from
+cdef struct Leaf:  # a source that an interval draws from
     int64_t source
     uint64_t key
     int64_t num_rows
     int64_t unit_rows  # rows that stay together when a pass is shuffled
     int64_t carried  # turns the tree's count into the rows gone through, earlier passes included
 
-cdef struct Stretch:  # steps with one batch size and one mixture
+cdef struct Interval:  # steps with one batch size and one mixture
     int64_t start_step
     int64_t first_sample
     int64_t batch_size
@@ -54,43 +54,43 @@ cdef array plain_rows(rows, int64_t batch_size):
 cdef class Schedule:
     """The tables of one stream, checked once so that each call can use them directly.
 
-    Each of `stretches` is (start_step, first_sample, batch_size, tree, leaves), by rising step.
+    Each of `intervals` is (start_step, first_sample, batch_size, tree, leaves), by rising step.
     `leaves` has a `Leaf` in each row.
     """
 
     cdef list tables  # keeps alive the arrays that the pointers below point into
-    cdef Stretch* stretches
-    cdef Py_ssize_t num_stretches
+    cdef Interval* intervals
+    cdef Py_ssize_t num_intervals
     cdef int64_t num_steps, num_samples
     cdef uint64_t rows_key
 
     def __cinit__(
         self,
         uint64_t rows_key,
-        tuple stretches not None,
+        tuple intervals not None,
         int64_t num_steps,
         int64_t num_samples,
     ):
         cdef Held nodes, leaves
-        cdef Stretch* stretch
-        require(len(stretches) > 0, "there must be a stretch")
+        cdef Interval* interval
+        require(len(intervals) > 0, "there must be an interval")
         self.tables, self.rows_key = [], rows_key
         self.num_steps, self.num_samples = num_steps, num_samples
-        self.stretches = <Stretch*>calloc(len(stretches), sizeof(Stretch))
-        if not self.stretches:
+        self.intervals = <Interval*>calloc(len(intervals), sizeof(Interval))
+        if not self.intervals:
             raise MemoryError()
-        for entry in stretches:
-            stretch = &self.stretches[self.num_stretches]
-            stretch.start_step, stretch.first_sample, stretch.batch_size, tree, table = entry
+        for entry in intervals:
+            interval = &self.intervals[self.num_intervals]
+            interval.start_step, interval.first_sample, interval.batch_size, tree, table = entry
             nodes, leaves = hold_table(tree, 4), hold_table(table, 5)
-            require(stretch.batch_size > 0, "a step must have a row")
+            require(interval.batch_size > 0, "a step must have a row")
             self.tables += [nodes, leaves]
-            stretch.nodes, stretch.root = <const Node*>nodes.view.buf, nodes.view.shape[0] - 1
-            stretch.leaves, stretch.num_leaves = <const Leaf*>leaves.view.buf, leaves.view.shape[0]
-            self.num_stretches += 1
+            interval.nodes, interval.root = <const Node*>nodes.view.buf, nodes.view.shape[0] - 1
+            interval.leaves, interval.num_leaves = <const Leaf*>leaves.view.buf, leaves.view.shape[0]
+            self.num_intervals += 1
 
     def __dealloc__(self):
-        free(self.stretches)
+        free(self.intervals)
 
     def draws(self, step, rows):
         """For each row: its source, its pass, and its number among the source's rows.
@@ -99,46 +99,41 @@ cdef class Schedule:
         an int, and `rows` None, a list, or a slice or range with step 1, all within range. For
         anything else it returns None, and the caller converts the arguments or explains the error.
         """
-        cdef array sources = self.row_numbers(step, rows)
+        if not (self.num_steps > 0 and is_int_up_to(step, self.num_steps - 1)):
+            return None
+        cdef const Interval* interval = self.interval_at(step)
+        cdef array sources = plain_rows(rows, interval.batch_size)
         if sources is None:
             return None
         cdef array passes = new_numbers(len(sources)), numbers = new_numbers(len(sources))
         cdef int64_t* columns[3]
         columns[:] = [numbers_of(sources), numbers_of(passes), numbers_of(numbers)]
-        self.draw(step, columns, len(sources))
-        return sources, passes, numbers
-
-    cdef array row_numbers(self, step, rows):
-        if not (self.num_steps > 0 and is_int_up_to(step, self.num_steps - 1)):
-            return None
-        return plain_rows(rows, self.stretch_at(step).batch_size)
-
-    cdef int draw(self, int64_t step, int64_t** columns, Py_ssize_t num_rows) except -1:
-        cdef const Stretch* stretch = self.stretch_at(step)
-        cdef int64_t steps_in = step - stretch.start_step
-        cdef int64_t first_sample = stretch.first_sample + steps_in * stretch.batch_size
+        cdef int64_t steps_in = <int64_t>step - interval.start_step
+        cdef int64_t first_sample = interval.first_sample + steps_in * interval.batch_size
         require(0 <= first_sample < self.num_samples, "a step must have a sample")
+        cdef Py_ssize_t num_rows = len(sources)
         cdef bint has_succeeded
         if num_rows <= FEW_ROWS:
-            has_succeeded = self.fill(stretch, first_sample, columns, num_rows)
+            has_succeeded = self.fill(interval, first_sample, columns, num_rows)
         else:
             with nogil:
-                has_succeeded = self.fill(stretch, first_sample, columns, num_rows)
-        return require(has_succeeded, "the tables are unsound")
+                has_succeeded = self.fill(interval, first_sample, columns, num_rows)
+        require(has_succeeded, "the tables are unsound")
+        return sources, passes, numbers
 
-    cdef const Stretch* stretch_at(self, int64_t step) noexcept:
-        cdef Py_ssize_t half, index = 0, count = self.num_stretches
+    cdef const Interval* interval_at(self, int64_t step) noexcept:
+        cdef Py_ssize_t half, index = 0, count = self.num_intervals
         while count > 1:
             half = count // 2
-            index += half if self.stretches[index + half].start_step <= step else 0
+            index += half if self.intervals[index + half].start_step <= step else 0
             count -= half
-        return &self.stretches[index]
+        return &self.intervals[index]
 
     cdef bint fill(
-        self, const Stretch* stretch, int64_t first_sample, int64_t** out, Py_ssize_t num_rows
+        self, const Interval* interval, int64_t first_sample, int64_t** out, Py_ssize_t num_rows
     ) noexcept nogil:
         """On entry, `out[0]` holds the row numbers. Returns whether the tables are sound."""
-        cdef int64_t num_samples = min(stretch.batch_size, self.num_samples - first_sample)
+        cdef int64_t num_samples = min(interval.batch_size, self.num_samples - first_sample)
         cdef int64_t sample, index, draw, pass_index, within
         cdef Py_ssize_t i
         cdef Feistel deal, shuffle
@@ -149,10 +144,10 @@ cdef class Schedule:
                 out[0][i] = out[1][i] = out[2][i] = -1
                 continue
             sample = first_sample + permuted(&deal, out[0][i])
-            index = source_of(stretch.nodes, stretch.root, stretch.num_leaves, sample, &draw)
+            index = source_of(interval.nodes, interval.root, interval.num_leaves, sample, &draw)
             if index < 0:
                 return False
-            leaf = stretch.leaves[index]
+            leaf = interval.leaves[index]
             draw = <uint64_t>draw + <uint64_t>leaf.carried
             if not 0 < leaf.unit_rows <= leaf.num_rows or draw < 0:
                 return False

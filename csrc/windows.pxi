@@ -1,4 +1,4 @@
-# The row space of windows: from a source and the number of a window to its file and offset.
+# From a source and the number of a window to its file and offset.
 
 cdef struct Span:  # the tokens of a file that a source reads
     int64_t first_window  # windows are numbered through all sources, file after file

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .adapters.composite import WeightedSourceAdapter as WeightedSourceAdapter
     from .adapters.dataset import SourceDataset as SourceDataset
     from .adapters.jsonl import JsonlSourceAdapter as JsonlSourceAdapter
+    from .batch.fields import Batch as Batch
     from .errors import ExchangeError as ExchangeError
     from .errors import PipelineDataError as PipelineDataError
     from .errors import RecipeError as RecipeError
@@ -21,20 +22,19 @@ if TYPE_CHECKING:
     from .errors import TextFileError as TextFileError
     from .errors import TokenFileError as TokenFileError
     from .formats.token_file import TokenFile as TokenFile
+    from .loaders.pipeline.loader import PipelineLoader as PipelineLoader
+    from .loaders.pipeline.step_batch import StepBatch as StepBatch
+    from .loaders.transposed.loader import TransposedLoader as TransposedLoader
     from .order.permutation import Permutation as Permutation
     from .ownership import PPRankOwnedSampler as PPRankOwnedSampler
     from .ownership import mpipe_owned_micros as mpipe_owned_micros
-    from .parallel.pipeline_loader import PipelineLoader as PipelineLoader
-    from .parallel.step_batch import StepBatch as StepBatch
-    from .parallel.topology import Topology as Topology
-    from .parallel.transposed_loader import TransposedLoader as TransposedLoader
+    from .ranks.topology import Topology as Topology
     from .samplers.chunk_by_node import (
         DistributedSamplerChunkByNode as DistributedSamplerChunkByNode,
     )
     from .samplers.resumable import (
         StatelessResumableDistributedSampler as StatelessResumableDistributedSampler,
     )
-    from .tokens.batch import Batch as Batch
     from .tokens.read_once import SAMPLES_PER_STEP as SAMPLES_PER_STEP
     from .tokens.read_once import ReadOnceDataset as ReadOnceDataset
     from .tokens.recipe import Phase as Phase
@@ -65,13 +65,13 @@ _MODULE_OF = {
     "Permutation": "order.permutation",
     "PPRankOwnedSampler": "ownership",
     "mpipe_owned_micros": "ownership",
-    "PipelineLoader": "parallel.pipeline_loader",
-    "StepBatch": "parallel.step_batch",
-    "Topology": "parallel.topology",
-    "TransposedLoader": "parallel.transposed_loader",
+    "PipelineLoader": "loaders.pipeline.loader",
+    "StepBatch": "loaders.pipeline.step_batch",
+    "Topology": "ranks.topology",
+    "TransposedLoader": "loaders.transposed.loader",
     "DistributedSamplerChunkByNode": "samplers.chunk_by_node",
     "StatelessResumableDistributedSampler": "samplers.resumable",
-    "Batch": "tokens.batch",
+    "Batch": "batch.fields",
     "SAMPLES_PER_STEP": "tokens.read_once",
     "ReadOnceDataset": "tokens.read_once",
     "Phase": "tokens.recipe",

@@ -32,6 +32,9 @@ def pcg64_draws(
 def segment_bounds(
     marks: _Array, seq_len: int, columns: _Array, micro_batch_size: int, min_segments: int
 ) -> tuple[list[tuple[int, int, int]], array[int]]: ...
+def lay_out_rows(
+    rows: _Numbers, lengths: _Numbers, seq_len: int, multiple: int, marks: _Array
+) -> tuple[array[int], array[int]]: ...
 def use_instruction_set(name: str) -> None: ...
 def checksum(data: bytes) -> int: ...
 
@@ -40,7 +43,7 @@ class Schedule:
     def __new__(
         cls,
         rows_key: int,
-        stretches: tuple[tuple[int, int, int, _Array, _Array], ...],
+        intervals: tuple[tuple[int, int, int, _Array, _Array], ...],
         num_steps: int,
         num_samples: int,
     ) -> Self: ...
@@ -78,24 +81,31 @@ class Files:
     def drop(self, index: int, accept_new_time: bool) -> None: ...
 
 @final
-class DocumentRows:
-    def __new__(
-        cls,
-        files: Files,
-        memory: _Array,
-        indexes: _Array,
-        parts: _Array,
+class Search:
+    def run(
+        self, fetched: dict[_Range, bytes], num_threads: int, cached_first: bool
+    ) -> list[tuple[_Range, str, int]]: ...
+    def pieces(self) -> tuple[array[int], ...]: ...
+    def costs(self) -> array[int]: ...
+    def stats(self) -> array[int]: ...
+
+@final
+class Indexes:
+    def __new__(cls, files: Files, table: _Array, memories: tuple[_Array | None, ...]) -> Self: ...
+    def windows(
+        self,
+        places: _Numbers,
+        offsets: _Numbers,
         seq_len: int,
         ignore_boundary_targets: bool,
-    ) -> Self: ...
-    def find(
-        self,
-        rows: _Numbers,
         marks: _Array | None,
-        facts: _Array,
-        num_threads: int,
-        fetched: dict[_Range, bytes],
-    ) -> tuple[tuple[array[int], ...], list[tuple[int, str, int, _Range]]]: ...
+    ) -> Search: ...
+    def around(self, places: _Numbers, offsets: _Numbers, lengths: _Numbers) -> Search: ...
+
+@final
+class GroupTable:
+    def __new__(cls, indexes: Indexes, groups: _Array, seq_len: int) -> Self: ...
+    def search(self, rows: _Numbers, marks: _Array | None) -> Search: ...
 
 @final
 class Reader:
@@ -106,14 +116,7 @@ class Reader:
         assembly: Assembly | None = None,
         tokens: _Array | None = None,
         num_threads: int = 1,
-        fetched: list[bytes | None] | None = None,
+        fetched: dict[_Range, bytes] | None = None,
         first_row: int = 0,
         cached_first: bool = True,
     ) -> tuple[int, str, int, int, int] | None: ...
-
-@final
-class Shortcut:
-    def __new__(
-        cls, schedule: Schedule, windows: WindowTable, reader: Reader, rule: Sequence[int]
-    ) -> Self: ...
-    def fill(self, step: object, rows: object, batch: object) -> bool: ...

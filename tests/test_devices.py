@@ -12,8 +12,8 @@ import torch
 from pipeline_data import PipelineLoader, ReadOnceDataset, Topology, TransposedLoader
 from pipeline_data._devices import SideStream
 from tests.corpora import counting_source, stream_of, write_raw
-from tests.parallel.expected import assert_is_share
-from tests.parallel.ranks import Ranks
+from tests.loaders.expected import assert_is_share
+from tests.ranks.world import Ranks
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 BUSY_CYCLES = 2 * 10**9  # about a second

@@ -3,27 +3,20 @@
 import argparse
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple
 
 from .. import _checks
+from ..corpus.source_files import SourceFiles
 from ..errors import TokenFileError
-from ..formats.scanning import Scan
-from ..formats.side_indexes import SideIndex
+from ..formats.ends_file import SideIndex
+from ..formats.indexes import Scan
 from ..formats.token_file import TokenFile
-from ..storage.store import Store
-from ..storage.survey import Surveys
-from ..storage.threads import in_parallel
-from ..storage.urls import is_url
+from ..storage.cached import CachedStores
+from ..storage.store import Store, WriteError
+from ..storage.waiting import in_parallel
 from ..tokens.recipe import Recipe
-from ..tokens.source_files import SourceFiles
-from .console import CommandError, Report, counted, print_report, progress
-from .jobs import run_jobs
-
-if TYPE_CHECKING:
-    from ..storage.remote import RemoteStore
+from .console import CommandError, Report, counted, print_report, progress, run_jobs
 
 
 class _Job(NamedTuple):
@@ -37,10 +30,10 @@ def run(arguments: argparse.Namespace) -> int:
     names = [source.name for source in recipe.sources]
     for name in arguments.source:
         _checks.one_of("--source", name, names, error=CommandError)
-    surveys, jobs, num_files = Surveys(), dict[str, _Job](), 0
+    stores, jobs, num_files = CachedStores(), dict[str, _Job](), 0
     for source in recipe.sources:
         if source.name in (arguments.source or names):
-            found = _work_of(SourceFiles(source, recipe.delimiters, surveys, recipe.allow))
+            found = _work_of(SourceFiles(source, recipe.delimiters, stores, recipe.allow))
             jobs |= {job.side.path: job for job in found if job}
             num_files += len(found)
     total = sum(job.scan.file.num_tokens for job in jobs.values())
@@ -78,19 +71,10 @@ def _work_of(files: SourceFiles) -> list[_Job | None]:
 
 
 def _write(job: _Job, advance: Callable[[int], object]) -> int:
-    side, cure = job.side, "Give the source an index_dir that you can write to."
     try:
-        if not is_url(side.path):
-            return side.write(Path(side.path), advance)
-        with tempfile.TemporaryDirectory() as folder:
-            count = side.write(Path(folder, "ends"), advance)
-            try:
-                cast("RemoteStore", job.store).upload(Path(folder, "ends"), side.path)
-            except TokenFileError as error:
-                raise CommandError(f"Writing has failed. {error} {cure}") from None
-        return count
-    except OSError as error:
-        raise CommandError(f"{side.path} cannot be written: {error.strerror}. {cure}") from None
+        return job.side.write(job.store, advance)
+    except WriteError as error:
+        raise CommandError(f"{error} Give the source an index_dir that you can write to.") from None
 
 
 def _lines(report: Report) -> Iterator[str]:

@@ -13,9 +13,9 @@ from typing import NoReturn
 from .. import __version__
 from ..errors import PipelineDataError
 from ..storage.urls import without_secrets
-from . import tokenize_arguments
 from .argument_types import TOKENIZER, count, positive, up_to
 from .console import escape, note
+from .tokenize.arguments import add_arguments as _tokenize
 
 _MOST_RANKS, _MOST_STAGES = 2**24, 4096
 
@@ -27,7 +27,8 @@ def main(argv: Sequence[str | os.PathLike[str]] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        command = importlib.import_module(f".{arguments.command}", __package__)
+        name = {"tokenize": "tokenize.command"}.get(arguments.command, arguments.command)
+        command = importlib.import_module(f".{name}", __package__)
         with _escaping_warnings():
             status: int = command.run(arguments)
         sys.stdout.flush()
@@ -75,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_arguments in (
-        ("tokenize", "turn text into token files and a recipe", tokenize_arguments.add_arguments),
+        ("tokenize", "turn text into token files and a recipe", _tokenize),
         ("check", "find every bad file of a corpus", _check),
         ("index", "write down where documents end, for packing", _index),
         ("plan", "tell what a run will read", _plan),

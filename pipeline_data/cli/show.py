@@ -8,22 +8,18 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ..batch.assembly import CompactRows, RowRule, assemble
+from ..batch.fields import Batch
 from ..formats.dtypes import ID_LIMIT
 from ..formats.manifest import TOKENIZER_NAME, Manifest
 from ..formats.token_file import TokenFile
+from ..rows.plan import Plan, blank_marks, segment_ends
 from ..storage.paths import read_whole
 from ..storage.store import Store
-from ..storage.urls import is_url
-from ..tokens.assembly import RowRule, assemble
-from ..tokens.batch import Batch
-from ..tokens.compact import CompactRows
-from ..tokens.marks import blank_marks, segment_ends
-from ..tokens.plan import Plan
 from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
 from .console import CommandError, Report, counted, note, print_report, table
-from .hugging_face import Tokenizer
-from .vocabulary import LearnedVocabulary, Vocabulary, load_vocabulary
+from .vocabulary import LearnedVocabulary, Tokenizer, Vocabulary, load_vocabulary
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -59,8 +55,8 @@ def _vocabularies(given: str | None) -> Callable[[TokenFile], Vocabulary | None]
     def vocabulary_of(file: TokenFile) -> Vocabulary | None:
         if given:
             return loaded[given]
-        path = os.fspath(file) if file.stored.is_remote else os.path.realpath(file)
-        store, folder = file.stored.store, os.path.dirname(path)
+        store = file.array.store
+        folder = os.path.dirname(path := store.real_path(os.fspath(file)))
         manifest = manifest_of(store, folder)
         if not manifest or path not in manifest.shard_paths(folder):
             note_once("Ids stand for the text where the tokenizer is unknown. Give --tokenizer.")
@@ -75,8 +71,7 @@ def _vocabularies(given: str | None) -> Callable[[TokenFile], Vocabulary | None]
 def _vocabulary_in(store: Store, folder: str, manifest: Manifest) -> Vocabulary:
     if manifest.tokenizer in ("bytes", "none"):
         return load_vocabulary(manifest.tokenizer)
-    if not is_url(path := os.path.join(folder, TOKENIZER_NAME)):
-        return load_vocabulary(path)
+    path = os.path.join(folder, TOKENIZER_NAME)
     return LearnedVocabulary(Tokenizer(path, read_whole(store, path).decode(errors="replace")))
 
 
@@ -86,7 +81,7 @@ def _row(
     row: int,
     vocabulary_of: Callable[[TokenFile], Vocabulary | None],
 ) -> Report:
-    plan, rule = stream.parts.plan(step, [row]), stream.parts.era_at(step).reader.rule
+    plan, rule = stream.plan(step, [row]), stream.reader_at(step).rule
     if not len(plan.file):  # it pads the validation split
         nothing = dict.fromkeys(["source", "file", "offset", "pass", "token_ids"])
         return nothing | {"pieces": [], "segments": []}
@@ -118,7 +113,7 @@ def _row(
         "pieces": [
             {"start": column, "offset": offset, "length": min(length, rule.seq_len)}
             for column, offset, length in zip(
-                plan.columns().tolist(), plan.offset, plan.length, strict=True
+                plan.columns().tolist(), plan.offset.tolist(), plan.length.tolist(), strict=True
             )
         ],
         "segments": segments,
@@ -130,11 +125,11 @@ def _read(
 ) -> tuple[list[int], list[bool], list[bool]]:
     """Not through the stream's reader, which refuses the bad ids that the user may look for."""
     tokens, is_masked = [0] * (seq_len + 1), [False] * (seq_len + 1)
-    is_padding, spans = [True] * (seq_len + 1), stream.parts.corpus.spans[plan.source[0]]
+    is_padding, documents = [True] * (seq_len + 1), stream.corpus.documents[plan.source[0]]
     for file, offset, length, column in zip(
         plan.file, plan.offset, plan.length, plan.columns(), strict=True
     ):
-        span, place = spans[file - spans[0].file_index], slice(column, column + length)
+        span, place = documents.span_of(file), slice(column, column + length)
         tokens[place], is_padding[place] = span.file.read(offset, length).tolist(), [False] * length
         if span.mask:
             is_masked[place] = (~span.mask.read(offset, length)).tolist()
@@ -153,12 +148,10 @@ def _ends_document(stream: TokenStream, plan: Plan, start: int, stop: int) -> bo
     """For a segment that ends. In a packed row it may be a piece that was cut from its document."""
     if not stream.recipe.sources[plan.source[0]].is_packed:
         return True
-    piece, spans = plan.columns().tolist().index(start), stream.parts.corpus.spans[plan.source[0]]
-    ends, end = (
-        spans[plan.file[piece] - spans[0].file_index].ends,
-        plan.offset[piece] + stop - start,
-    )
-    return bool(ends and ends.last_at_most(end) == end)
+    piece, documents = plan.columns().tolist().index(start), stream.corpus.documents[plan.source[0]]
+    last = plan.offset[piece] + stop - start - 1
+    _, _, offset, length = documents.around(*np.array([[plan.file[piece]], [last], [1]]))
+    return bool(offset[0] + length[0] == last + 1)
 
 
 def _runs(ids: list[int], is_masked: list[bool], vocabulary: Vocabulary | None) -> list[Report]:

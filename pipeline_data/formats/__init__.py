@@ -1,1 +1,1 @@
-"""Which files hold tokens, and where in them. All bytes come from a store. See docs/formats.md."""
+"""One module for each format of tokens, and for the files that lie beside them."""

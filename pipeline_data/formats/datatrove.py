@@ -5,8 +5,9 @@ import re
 import numpy as np
 
 from ..errors import TokenFileError
-from ..storage.survey import Survey
-from .layout import Candidate, Layout, check_size, open_candidate
+from ..storage.arrays import Layout
+from ..storage.cached import CachedStore
+from .candidate import Candidate, check_size, open_candidate
 
 # The tokenizer's name, then "|2" or "|4" for the bytes of a token; on the next line, their number.
 _METADATA = re.compile(rb"(?:.*\|([24])|[^|\n]*)\s*?\n\s*(\d{1,19})\s*?(\n|$)")
@@ -33,7 +34,7 @@ def parse(candidate: Candidate) -> Layout | None:
     return check_size(candidate, layout, side_file)
 
 
-def tokenizer_name(store: Survey, path: str) -> str | None:
+def tokenizer_name(store: CachedStore, path: str) -> str | None:
     if not store.kind(side_file := path + ".metadata"):
         return None
     line = _metadata(store, side_file).decode("utf-8-sig", "replace").partition("\n")[0].strip()
@@ -41,7 +42,7 @@ def tokenizer_name(store: Survey, path: str) -> str | None:
     return None if name in ("", "Unknown Tokenizer") else name
 
 
-def _metadata(store: Survey, path: str) -> bytes:
+def _metadata(store: CachedStore, path: str) -> bytes:
     def head() -> bytes:
         with open_candidate(store, path) as metadata:
             return metadata.head

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import TokenFileError
-from .stored import ReadBytes, Stored, digest_of, sample_ranges
+from ..storage.arrays import FileArray, ReadBytes, digest_of, sample_ranges
 
 Ends = NDArray[np.int64]
 
@@ -46,7 +46,7 @@ class DocumentEnds(NamedTuple):
     origin: str  # the file to blame
     num_tokens: int
     num_ends: int
-    stored: Stored | None = None
+    array: FileArray | None = None
     memory: Ends | None = None
     first_byte: int = 0
     shift: int = 0  # Megatron stores bytes: this many bits turn them into tokens
@@ -79,6 +79,26 @@ class DocumentEnds(NamedTuple):
             number = self._count_up_to(read, token)
             return int(self._read(read, number - 1, 1)[0]) if number else 0
 
+    def numbers_in(self, start: int, stop: int) -> range:
+        """Of the documents that those tokens have. An empty one goes with the tokens after it."""
+        first, last = 0, self.num_ends + bool(self.num_tokens or self.num_ends)
+        if start or stop < self.num_tokens:
+            with self._opened() as read:
+                if start:
+                    first = self._count_up_to(read, start - 1)
+                    first += first < self.num_ends and int(self._read(read, first, 1)[0]) == start
+                if stop < self.num_tokens:
+                    last = self._count_up_to(read, stop - 1) + 1
+        return range(first, last)
+
+    def bounds(self, first: int, count: int) -> Ends:
+        """The start of document `first`, and the ends of `count` documents from it on."""
+        start, stop = max(first - 1, 0), min(first + count, self.num_ends)
+        with self._opened() as read:
+            stored = self._read(read, start, stop - start)
+        before, after = [0] * (first == 0), [self.num_tokens] * (first + count > self.num_ends)
+        return np.concatenate([np.array(before, np.int64), stored, np.array(after, np.int64)])
+
     def first(self, count: int) -> Ends:
         with self._opened() as read:
             return self._read(read, 0, min(count, self.num_ends))
@@ -101,7 +121,7 @@ class DocumentEnds(NamedTuple):
         return damage_error(self.origin, self.num_tokens)
 
     def _opened(self) -> contextlib.AbstractContextManager[ReadBytes]:
-        return self.stored.opened() if self.stored else contextlib.nullcontext(self._read_memory)
+        return self.array.opened() if self.array else contextlib.nullcontext(self._read_memory)
 
     def _read_memory(self, offset: int, num_bytes: int) -> bytes:
         assert self.memory is not None

@@ -5,7 +5,8 @@ import struct
 import numpy as np
 
 from ..errors import TokenFileError
-from .layout import Candidate, Layout, check_size
+from ..storage.arrays import Layout
+from .candidate import Candidate, check_size
 
 _HEADER_BYTES = 1024
 _DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}

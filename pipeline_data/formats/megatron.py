@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import TokenFileError
-from .layout import Candidate, Layout, check_integers, check_size, open_candidate
+from ..storage.arrays import Layout
+from ..storage.store import Kind, Store
+from .candidate import Candidate, check_integers, check_size, open_candidate
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
@@ -52,6 +54,28 @@ class Index(NamedTuple):
 
 def index_path_of(path: str) -> str:
     return path.removesuffix(".bin") + ".idx"
+
+
+def data_path(store: Store, path: str) -> str:
+    """The file that holds the tokens, when `path` may be a Megatron prefix or index."""
+    kind_of = store.kind
+    kind = kind_of(path)
+    if kind is not Kind.FILE and kind_of(path + ".idx"):
+        path, kind = path + ".idx", Kind.FILE
+    elif not kind and kind_of(path + ".bin"):
+        return path + ".bin"
+    if not path.endswith(".idx"):
+        return path
+    data = path.removesuffix(".idx") + ".bin"
+    if kind and not kind_of(data):
+        raise lone_index_error(path, data)
+    return data
+
+
+def lone_index_error(index: str, data: str) -> TokenFileError:
+    return TokenFileError(
+        f"{index} is an index whose tokens are missing. Copy {data} too, or remove the index."
+    )
 
 
 def parse(candidate: Candidate) -> Layout | None:

@@ -8,8 +8,9 @@ import threading
 import numpy as np
 
 from ..errors import TokenFileError
+from ..storage.arrays import Layout
 from ..storage.store import HEAD_BYTES
-from .layout import Candidate, Layout, check_integers, check_size
+from .candidate import Candidate, check_integers, check_size
 
 _LONGEST_HEADER_BYTES = 2**14  # NumPy refuses a longer one
 _WITHOUT_MAGIC = re.compile(rb".{10,48}?(\{'descr': '|'fortran_order': )", re.DOTALL)

@@ -1,7 +1,6 @@
 """One file of tokens."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -9,14 +8,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from .. import _checks
 from ..errors import TokenFileError
+from ..storage.arrays import FileArray, Layout, digest_of, first_items, last_items
+from ..storage.cached import CachedStore, CachedStores
 from ..storage.paths import PathLike, absolute
-from ..storage.survey import Survey, Surveys
 from ..storage.urls import check_options
 from . import datatrove, dtypes, llmc, megatron, npy, raw
-from .discovery import data_path
-from .layout import Candidate, Layout, open_candidate
+from .candidate import Candidate, open_candidate
 from .mask_names import refuse_mask
-from .stored import Stored, digest_of, first_items, last_items
 
 # Each returns None for a file of another format. A file that none of them knows is headerless.
 _PARSERS = (megatron.parse, llmc.parse, npy.parse, datatrove.parse)
@@ -29,14 +27,13 @@ class TokenFile:
         path: The file, or its URL. For a Megatron pair, its prefix, its `.bin` or its `.idx`.
         dtype: The type of the ids. Only a file without a header needs it.
         header_wins: Ignore `dtype` if the file has a header. By default the two must agree.
-        ignore_loss_mask: Has no effect here. It is streams that apply masks.
         storage_options: As for a `Source`.
 
     Attributes:
         format: "megatron", "llmc", "npy", "datatrove" or "raw".
         dtype: The type of the ids in the file.
         num_tokens: How many ids it holds.
-        stored, digest, tail_digest, edges, ends_in_zeros, suspicion: For the package's own use.
+        array, digest, tail_digest, edges, ends_in_zeros, suspicion: For the package's own use.
             They may change in any release.
 
     Example:
@@ -52,29 +49,28 @@ class TokenFile:
         dtype: DTypeLike | None = None,
         *,
         header_wins: bool = False,
-        ignore_loss_mask: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         declared = None if dtype is None else dtypes.token_dtype(dtype)
         path = absolute(path)
-        store = Surveys().of(path, check_options(storage_options))
-        self._open(store, data_path(store, path), declared)
+        store = CachedStores().of(path, check_options(storage_options))
+        self._open(store, megatron.data_path(store, path), declared)
         if declared is not None and not header_wins:
             refuse_other_dtype(self, declared)
 
     @classmethod
-    def found(cls, store: Survey, path: str, dtype: np.dtype[Any] | None) -> Self:
+    def found(cls, store: CachedStore, path: str, dtype: np.dtype[Any] | None) -> Self:
         """For the package's own use: a file that a search of `store` has found."""
         file = cls.__new__(cls)
         cls._open(file, store, path, dtype)
         return file
 
-    def _open(self, store: Survey, path: str, dtype: np.dtype[Any] | None) -> None:
+    def _open(self, store: CachedStore, path: str, dtype: np.dtype[Any] | None) -> None:
         refuse_mask(path)
         with open_candidate(store, path) as candidate:
             layout = _layout_of(candidate, dtype)
-            head, tail = first_items(candidate, layout), last_items(candidate.read, layout)
-            self.stored = Stored.of(candidate, layout, tail)
+            head, tail = first_items(candidate.read, layout), last_items(candidate.read, layout)
+            self.array = candidate.array(layout, tail)
         ids = np.frombuffer(head + tail, layout.dtype).astype("<i8")
         # States hold these. They cover ids, not bytes, so that a corpus may change its dtype.
         data, half = ids.tobytes(), ids.nbytes // 2
@@ -89,33 +85,33 @@ class TokenFile:
     @property
     def path(self) -> Any:
         """An absolute `Path`, or a remote file's URL. For a Megatron pair it is the `.bin`."""
-        return self.stored.path if self.stored.is_remote else Path(self.stored.path)
+        return self.array.path_or_url
 
     @property
     def format(self) -> str:
-        return self.stored.layout.format
+        return self.array.layout.format
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.stored.layout.dtype
+        return self.array.layout.dtype
 
     @property
     def num_tokens(self) -> int:
-        return self.stored.layout.num_tokens
+        return self.array.layout.num_tokens
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A flat tuple, because a stream's pickle may hold a million of these.
 
         It leaves out what only the checks at the opening need.
         """
-        return (*self.stored.layout, self.digest, self.tail_digest, *self.stored[:-1])
+        return (*self.array.layout, self.digest, self.tail_digest, *self.array[:-1])
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.digest, self.tail_digest = state[4:6]
-        self.stored = Stored._make((*state[6:], Layout(*state[:4])))
+        self.array = FileArray._make((*state[6:], Layout(*state[:4])))
 
     def __fspath__(self) -> str:
-        return self.stored.path
+        return self.array.path
 
     def __repr__(self) -> str:
         return f"<TokenFile {self.path}: {self.format}, {self.num_tokens:,} {self.dtype.name}>"
@@ -128,7 +124,7 @@ class TokenFile:
                 f"{self.path} has {self.num_tokens:,} tokens, so it has no {count:,} "
                 f"from offset {start:,} on."
             )
-        return self.stored.read(start, count)
+        return self.array.read(start, count)
 
 
 def refuse_other_dtype(file: TokenFile, declared: np.dtype[Any]) -> None:

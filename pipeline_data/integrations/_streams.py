@@ -8,12 +8,12 @@ from ..tokens.stream import TokenStream
 
 
 def has_loss_masks(stream: TokenStream) -> bool:
-    return any(span.mask for span in stream.parts.corpus.all_spans)
+    return any(span.mask for span in stream.corpus.spans)
 
 
 def sizes(stream: TokenStream, start_step: int, end_step: int) -> list[tuple[int, int, int]]:
     """The step, batch size and `seq_len` at the first of those steps, and at each change."""
-    changes = [stretch.start_step for stretch in stream.parts.schedule.timeline.stretches]
+    changes = [interval.start_step for interval in stream.schedule.timeline.intervals]
     steps = [step for step in (start_step, *changes) if start_step <= step < end_step]
     return [(step, stream.batch_size(step), stream.seq_len_at(step)) for step in steps]
 
@@ -27,7 +27,7 @@ def validation_stream(recipe: Recipe, batch_size: int, seq_len: int) -> TokenStr
 
 
 def check_lasts(stream: TokenStream, end_step: int, setting: str) -> None:
-    if end_step > (schedule := stream.parts.schedule).end_step:
+    if end_step > (schedule := stream.schedule).end_step:
         raise RecipeError(
             f"{setting} asks for {end_step:,} steps of the recipe, but {schedule.end_in_words()} "
             f"Or end the run {end_step - schedule.end_step:,} steps earlier."

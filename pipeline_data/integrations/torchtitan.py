@@ -15,11 +15,11 @@ except ImportError as error:
     raise
 
 from .. import _checks
+from ..batch.fields import IGNORED_TARGET
 from ..errors import RecipeError
-from ..parallel.pipeline_loader import PipelineLoader
-from ..parallel.step_batch import StepBatch
-from ..parallel.topology import Topology
-from ..tokens.batch import IGNORED_TARGET
+from ..loaders.pipeline.loader import PipelineLoader
+from ..loaders.pipeline.step_batch import StepBatch
+from ..ranks.topology import Topology
 from ..tokens.recipe import Recipe, has_segments
 from ..tokens.stream import TokenStream
 from . import _callers, _streams

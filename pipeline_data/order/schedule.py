@@ -1,4 +1,4 @@
-"""The first station of a step: from its rows to their draws. It uses integers only."""
+"""From the rows of a step to their draws. It uses integers only."""
 
 from array import array
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from .. import _checks
 from .._native import kernels
-from .courses import Course
 from .permutation import hash_key, integer_array
-from .timeline import Leg, Mix, Timeline
+from .timeline import Interval, Timeline
 
-Rows = slice | range | Sequence[int] | NDArray[Any] | None
+WhichRows = slice | range | Sequence[int] | NDArray[Any] | None
 
 # int64. The kernels return the standard library's arrays, which are quicker to make than NumPy's.
 Numbers: TypeAlias = "NDArray[np.int64] | array[int]"
+Draws = tuple[Numbers, Numbers, Numbers]  # for some rows: the source, the pass and the row's number
 
 
 class Ending(NamedTuple):
@@ -27,56 +27,48 @@ class Ending(NamedTuple):
     num_samples: int = _checks.INT64_MAX  # rows of the last step beyond these are padding
 
 
-Legs = Sequence[tuple[Leg, Sequence[Course]]]  # each with the course of each source in its mix
-
-
 class Schedule:
-    """Says which row of which source each row of a step draws. docs/order.md specifies it.
+    """Says which row of which source each row of a step draws. docs/order.md specifies it."""
 
-    What those rows hold is the business of a row space.
-    """
-
-    def __init__(self, timeline: Timeline, legs: Legs, seed: int, ending: Ending) -> None:
-        self.timeline, self.legs, self.ending = timeline, legs, ending
+    def __init__(self, timeline: Timeline, seed: int, ending: Ending) -> None:
+        self.timeline, self.ending = timeline, ending
         # Even an endless schedule has a last step, since samples are numbered in 63 bits.
         self.end_step = timeline.max_steps if ending.num_steps is None else ending.num_steps
         self._seed = seed
         keys = np.array([hash_key((seed, name)) for name in timeline.names], np.uint64)
-        stretches = []
-        for leg, courses in legs:
-            leaves = _leaves(leg.mix, courses, keys.view(np.int64))
-            stretches += [
-                (s.start_step, s.first_sample, s.batch_size, leg.mix.mixture.tree, leaves)
-                for s in leg.stretches
-            ]
-        self.kernel = kernels.Schedule(
+        leaves = {id(i.cursors): _leaves(i, keys.view(np.int64)) for i, _ in timeline.changes()}
+        intervals = [
+            (i.start_step, i.first_sample, i.batch_size, i.mixture.tree, leaves[id(i.cursors)])
+            for i in timeline.intervals
+        ]
+        self._kernel = kernels.Schedule(
             rows_key=hash_key((seed, "rows")),
-            stretches=tuple(stretches),
+            intervals=tuple(intervals),
             num_steps=self.end_step,
             num_samples=ending.num_samples,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Schedule, (self.timeline, self.legs, self._seed, self.ending)
+        return Schedule, (self.timeline, self._seed, self.ending)
 
-    def draws(self, step: int, rows: Rows) -> tuple[Numbers, Numbers, Numbers]:
+    def draws(self, step: int, rows: WhichRows) -> Draws:
         """For each of `rows`: its source, its pass, and its number among the source's rows.
 
         All three are -1 for a row of padding.
         """
-        draws = self.kernel.draws(step, rows)
+        draws = self._kernel.draws(step, rows)
         if draws is None:  # the arguments are out of range, or not in their plainest form
             step = self.checked_step(step)
-            draws = self.kernel.draws(step, _row_numbers(rows, self.batch_size(step), step))
+            draws = self._kernel.draws(step, _row_numbers(rows, self.batch_size(step), step))
             assert draws is not None
         return draws
 
     def batch_size(self, step: int) -> int:
-        return self.timeline.stretch_at(self.checked_step(step)).batch_size
+        return self.timeline.interval_at(self.checked_step(step)).batch_size
 
     def samples_before(self, step: int) -> dict[str, int]:
         step = self.checked_step(step, may_be_end=True)
-        sample = min(self.timeline.stretch_at(step).first_sample_of(step), self.ending.num_samples)
+        sample = min(self.timeline.first_sample_of(step), self.ending.num_samples)
         draws = self.timeline.draws_before(sample).tolist()
         return dict(zip(self.timeline.names, draws, strict=True))
 
@@ -93,15 +85,17 @@ class Schedule:
         return f"the stream has {self.end_step:,} steps, because {self.ending.reason}."
 
 
-def _leaves(mix: Mix, courses: Sequence[Course], keys: NDArray[np.int64]) -> NDArray[np.int64]:
+def _leaves(interval: Interval, keys: NDArray[np.int64]) -> NDArray[np.int64]:
     """The `Leaf`s of csrc/schedule.pxi."""
-    facts = [(c.num_rows, c.unit_rows, c.first_position - c.first_draw) for c in courses]
-    leaves = np.column_stack([mix.sources, keys[mix.sources], np.array(facts, np.int64)])
-    leaves[:, -1] += mix.carried
+    cursors = [(c.num_rows, c.unit_rows, c.position_of(0)) for c in interval.cursors]
+    leaves = np.column_stack(
+        [interval.sources, keys[interval.sources], np.array(cursors, np.int64)]
+    )
+    leaves[:, -1] += interval.carried
     return leaves
 
 
-def _row_numbers(rows: Rows, size: int, step: int) -> list[int]:
+def _row_numbers(rows: WhichRows, size: int, step: int) -> list[int]:
     """Unlike in Python, a slice beyond the end is an error: a short batch must not be silent."""
     if rows is None:
         return list(range(size))

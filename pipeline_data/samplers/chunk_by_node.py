@@ -10,8 +10,7 @@ import numpy as np
 
 from .. import _checks, _world
 from ..order.permutation import Key, Permutation, as_array
-from .runs import Runs
-from .seekable import EpochOrder, IndexStream, Indices, SeekableSampler, size_of
+from .seekable import EpochOrder, IndexStream, Indices, Runs, SeekableSampler, size_of
 
 
 @dataclass(frozen=True)

@@ -36,16 +36,22 @@ def alone(path: Path) -> Iterator[None]:
         lock.rmdir()
 
 
-def write_text(path: Path, text: str, *, replace: bool = False, is_shared: bool = False) -> None:
+@contextlib.contextmanager
+def writing(path: Path, *, replace: bool = False, is_shared: bool = False) -> Iterator[BinaryIO]:
     """`is_shared` says that other processes may be writing the same file."""
     tag = random_tag() if is_shared else ""
     try:
         with open(hidden(path, tag), "wb") as file:
-            file.write(text.encode())
+            yield file
             sync(file)
         publish(path, tag, replace=replace)
     finally:
         hidden(path, tag).unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, *, replace: bool = False, is_shared: bool = False) -> None:
+    with writing(path, replace=replace, is_shared=is_shared) as file:
+        file.write(text.encode())
 
 
 def hidden(path: Path, tag: str = "") -> Path:

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import errno
 import glob
+import io
 import os
 import socket
 import stat
@@ -11,25 +12,33 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from multiprocessing.context import get_spawning_popen
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 
 from ..errors import TokenFileError
-from .retries import RETRY_SECONDS, TRANSIENT_ERRORS, Backoff
-from .store import Kind, OpenFile
+from . import atomic
+from .store import Kind, OpenFile, Store, WriteError
+from .waiting import Backoff
 
 Result = TypeVar("Result")
 OnLink = Callable[[str], None]  # is told of each link that is met
 
+RETRY_SECONDS = 60
+FILE_PAUSES = 0.01, 2  # the first and the longest, in seconds
+
+# Network file systems and FUSE mounts give these while a server restarts or fails over.
+_TRANSIENT_ERRORS = frozenset(
+    {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EBUSY, errno.ENOTCONN}
+    | {errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH}
+)
 # After these, the name leads nowhere. Any other error leaves open whether it does.
 _NOT_FOUND = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-# Of a file: its inode, and the nanosecond at which its content, and anything of it, last changed.
-Version = tuple[int, int, int]
-
-
-class LocalStore:
+class LocalStore(Store):
     """It retries errors that may pass for `retry_seconds`, and counts the retries in `tally`."""
+
+    is_remote = False
 
     def __init__(self, retry_seconds: float = RETRY_SECONDS, accepts_touched: bool = True) -> None:
         self.retry_seconds, self.accepts_touched = retry_seconds, accepts_touched
@@ -46,11 +55,11 @@ class LocalStore:
         if not is_for_a_worker:
             self._arrival = time.time_ns()
 
-    def is_untouched(self, noted: Version, found: Version) -> bool:
+    def is_untouched(self, noted: Any, found: Any) -> bool:
         """A stream may be sent to a node with a copy of its own, which has another time."""
         is_other_file = noted[0] != found[0] or self._host != socket.gethostname()
         is_copy = is_other_file and self._arrival is not None and found[2] <= self._arrival
-        return noted[1] == found[1] or is_copy
+        return bool(noted[1] == found[1] or is_copy)
 
     def kind(self, path: str, on_link: OnLink = lambda path: None) -> Kind | None:
         return self.with_retries(path, lambda: _kind(path, on_link), was_there=False)
@@ -73,8 +82,20 @@ class LocalStore:
         finally:
             file.close()
 
-    def identity(self, path: str) -> Hashable:
+    def real_path(self, path: str) -> str:
         return os.path.realpath(path)
+
+    def stream(self, path: str) -> io.RawIOBase:
+        return io.FileIO(path)
+
+    @contextlib.contextmanager
+    def writing(self, path: str) -> Iterator[BinaryIO]:
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with atomic.writing(Path(path), replace=True, is_shared=True) as file:
+                yield file
+        except OSError as error:
+            raise WriteError(f"{path} cannot be written: {error.strerror}.") from None
 
     def with_retries(
         self,
@@ -90,10 +111,28 @@ class LocalStore:
             try:
                 return attempt()
             except OSError as error:
-                backoff = backoff or Backoff(
-                    self.retry_seconds, self.tally if tally is None else tally
-                )
-                pause_or_raise(path, error, backoff, was_there=was_there)
+                backoff = backoff or Backoff(*FILE_PAUSES)
+                self.pause_or_raise(path, error, backoff, tally, was_there=was_there)
+
+    def pause_or_raise(
+        self,
+        path: str,
+        error: OSError,
+        backoff: Backoff,
+        tally: Counter[str] | None,
+        *,
+        was_there: bool = True,
+    ) -> None:
+        """Wait for the next attempt if `error` may pass, and if there is time left."""
+        if error.errno not in _TRANSIENT_ERRORS and not (was_there and error.errno == errno.ENOENT):
+            raise unreadable(path, error) from None
+        if not backoff.pause(self.retry_seconds, f"{path}: {error.strerror}"):
+            message = str(unreadable(path, error))
+            if self.retry_seconds:
+                message += f" It was tried again for {self.retry_seconds:g} s; "
+                message += "retry_seconds sets that time."
+            raise TokenFileError(message) from None
+        (self.tally if tally is None else tally)["retries"] += 1
 
 
 class _LocalFile:
@@ -119,6 +158,7 @@ class _LocalFile:
             self.close()
             raise
         self.size_bytes = status.st_size
+        # The two times are those at which its content, and anything of it, last changed.
         self.version = status.st_ino, status.st_mtime_ns, status.st_ctime_ns
         return descriptor
 
@@ -149,14 +189,6 @@ class _LocalFile:
 
 def early_end() -> OSError:
     return OSError(errno.EIO, "It ends before its stated size")
-
-
-def pause_or_raise(path: str, error: OSError, backoff: Backoff, *, was_there: bool = True) -> None:
-    """Wait for the next attempt if `error` may pass, and if there is time left."""
-    if error.errno not in TRANSIENT_ERRORS and not (was_there and error.errno == errno.ENOENT):
-        raise unreadable(path, error) from None
-    if not backoff.pause(path, str(error.strerror)):
-        raise TokenFileError(f"{unreadable(path, error)}{backoff.retry_note()}") from None
 
 
 def unreadable(path: str, error: OSError) -> TokenFileError:
@@ -196,7 +228,7 @@ def _kind_of_target(link: str, on_link: OnLink) -> Kind:
     try:
         return _kind_of_mode(os.stat(link).st_mode)
     except OSError as error:
-        if error.errno in TRANSIENT_ERRORS:
+        if error.errno in _TRANSIENT_ERRORS:
             raise
         return Kind.OTHER  # opening it will report the cause, if it is wanted
 

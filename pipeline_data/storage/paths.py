@@ -7,9 +7,8 @@ from typing import Any
 
 from .. import _checks
 from ..errors import TokenFileError
-from .local import LocalStore
-from .retries import RETRY_SECONDS
-from .store import Store
+from .local import RETRY_SECONDS, LocalStore
+from .store import STORES, Store
 from .urls import SCHEMES, is_url, set_secrets_aside
 
 PathLike = str | os.PathLike[str]
@@ -22,11 +21,13 @@ _COLLAPSED_URL = re.compile(rf"({'|'.join(SCHEMES)}):/[^/]")  # what `Path` make
 def store_of(
     path: str, options: Mapping[str, Any] | None = None, *, accepts_touched: bool = True
 ) -> Store:
-    if is_url(path):
-        from .remote import remote_store
+    if not is_url(path):
+        return LocalStore((options or {}).get("retry_seconds", RETRY_SECONDS), accepts_touched)
+    if store := STORES.get(path.partition(":")[0]):
+        return store.of(path, options)
+    from .remote import remote_store  # only now, since it needs an optional package
 
-        return remote_store(path, options)
-    return LocalStore((options or {}).get("retry_seconds", RETRY_SECONDS), accepts_touched)
+    return remote_store(path, options)
 
 
 def absolute(path: PathLike, *, error: type[Exception] = TokenFileError) -> str:

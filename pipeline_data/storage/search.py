@@ -3,26 +3,25 @@
 import fnmatch
 import glob
 import os
-from collections.abc import Hashable
 from functools import partial
 from posixpath import dirname, join
 
 from ..errors import TokenFileError
+from .cached import CachedStore
 from .store import Kind, Store
-from .survey import Survey
-from .threads import in_parallel
 from .urls import is_url
+from .waiting import in_parallel
 
 Entries = dict[str, Kind]
 
-_Ancestors = frozenset[Hashable]
+_Ancestors = frozenset[str]
 
 
 class Search:
     """Finds files in one store. It lists each folder once, however many patterns reach it."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store if isinstance(store, Survey) else Survey(store)
+        self._store = store if isinstance(store, CachedStore) else CachedStore(store)
 
     def files(self, pattern: str) -> Entries:
         """What `matches` gives, with each folder replaced by all that is in it and not hidden."""
@@ -90,9 +89,9 @@ class Search:
 
     def _enter(self, folder: tuple[str, _Ancestors]) -> list[tuple[str, Kind, _Ancestors]] | None:
         path, ancestors = folder
-        if (identity := self._store.identity(path)) in ancestors:  # links can form a circle
+        if (real_path := self._store.real_path(path)) in ancestors:  # links can form a circle
             return None
-        ancestors |= {identity}
+        ancestors |= {real_path}
         return [
             (join(path, name), kind, ancestors)
             for name, kind in self._store.list(path).items()

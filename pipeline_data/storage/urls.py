@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from .. import _checks
 from ..errors import PipelineDataError, RecipeError
@@ -13,7 +14,6 @@ SCHEMES = ("s3", "gs", "az", "https", "http")
 SIGNED_URLS_VARIABLE = "PIPELINE_DATA_SIGNED_URLS"
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_WEB_URL = re.compile(r"(https?://)(?:([^/?#]*)@)?([^?#]*)(?:\?([^#]*))?.*", re.I | re.S)
 # An @ follows the first /, ? or #. What stands before is no host, or what follows may be one.
 _UNCLEAR_LOGIN = re.compile(
     r"https?://(?:[^/?#@\[]*:(?!\d+[/?#])[^/?#@]*[/?#].*@"
@@ -21,7 +21,7 @@ _UNCLEAR_LOGIN = re.compile(
     re.I | re.S,
 )
 _INNER_URL = re.compile(r"[\s,;]\w+://")
-# In a bucket, "?" is also a glob's wildcard, and a secret key may have a slash in it.
+# `urlsplit` cannot read these: "?" is also a glob's wildcard, and a secret key may have a slash.
 _BUCKET_URL = re.compile(
     r"(.*?://)(?:([^/]*|[^/:]*:[^@]*)@)?(.*?)"
     r"(?:\?((?:[^?]*&)?(?:x-amz-|x-goog-|sig=|signature=|token=).*))?",
@@ -71,28 +71,48 @@ def trimmed(path: str) -> str:
     return bare if is_url(bare) else path
 
 
+def is_web(url: str) -> bool:
+    return url[:8].lower().startswith(("https://", "http://"))
+
+
+def root_of(path: str) -> str:
+    """The scheme and the bucket or host of an absolute path, or "" for a local one."""
+    return "" if path.startswith("/") or not is_url(path) else "/".join(path.split("/")[:3])
+
+
 def split_secrets(url: str) -> tuple[str, Secrets]:
-    match = _WEB_URL.fullmatch(url) or (is_url(url) and _BUCKET_URL.fullmatch(url))
-    if not match:
+    if is_web(url):
+        scheme, authority, path, query, _ = urlsplit(url)
+        user_info, _, host = authority.rpartition("@")
+        return f"{scheme}://{host}{path}", Secrets(user_info, query)
+    if not (match := is_url(url) and _BUCKET_URL.fullmatch(url)):
         return url, Secrets("", "")
     scheme, user_info, rest, query = match.groups("")
     return scheme.lower() + rest, Secrets(user_info, query)
 
 
+def _has_unclear_login(url: str) -> bool:
+    try:
+        split_secrets(url)
+    except ValueError:  # such as for a bracket. Its text may show the password.
+        return True
+    return bool(_UNCLEAR_LOGIN.match(url))
+
+
 def without_secrets(url: str) -> str:
     """`url` without its user info and its signed query. A local path is returned as it is."""
-    is_clear = is_url(url) and not (_UNCLEAR_LOGIN.match(url) or _INNER_URL.search(url))
+    is_clear = is_url(url) and not (_has_unclear_login(url) or _INNER_URL.search(url))
     return split_secrets(url)[0] if is_clear else re.sub(r"(?s)(?<=://).*", "...", url)
 
 
 def set_secrets_aside(url: str) -> str:
     """`without_secrets(url)`, which this process will then request with those secrets."""
     url = trimmed(url)
-    if _UNCLEAR_LOGIN.match(url):
+    if _has_unclear_login(url):
         raise RecipeError(
             "A URL has an @ after what may be a password, so it is not clear where its host "
-            "begins. In a password write / as %2F, # as %23, ? as %3F and @ as %40. In a path "
-            "write @ as %40."
+            "begins. In a password write / as %2F, # as %23, ? as %3F, @ as %40, and so on. In a "
+            "path write @ as %40."
         )
     if _INNER_URL.search(url) if is_url(url) else "://" in url and not os.path.lexists(url):
         raise RecipeError(
@@ -101,7 +121,7 @@ def set_secrets_aside(url: str) -> str:
     plain, secrets = split_secrets(url)
     if not any(secrets):
         return plain
-    if not _WEB_URL.match(plain):
+    if not is_web(plain):
         raise RecipeError(
             f"{plain} is given with keys or a signature in it. Leave them out, and put the "
             "credentials into the environment. A signed URL must start with https://."

@@ -1,1 +1,1 @@
-"""Recipes and streams: the path of a step, from its draws to the fields of its batch."""
+"""What users name: recipes, streams and their state, `ReadOnceDataset` and `TokenWriter`."""

@@ -10,23 +10,24 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .. import _allow, _checks
+from ..batch.assembly import RowRule
+from ..batch.fields import empty_batch
+from ..batch.reader import RowReader, TokenFiles
+from ..corpus import file_sets
+from ..corpus.file_lists import mask_beside
+from ..corpus.masks import report_lost_mask
+from ..corpus.shards import shard_of
+from ..corpus.source_files import stores_for
+from ..corpus.tokenizers import Tokenizer, compare_tokenizers, tokenizer_of
 from ..errors import TokenFileError
-from ..formats import dtypes, file_sets
-from ..formats.discovery import data_path
-from ..formats.file_lists import mask_beside
-from ..formats.masks import report_lost_mask
-from ..formats.shards import shard_of
+from ..formats import dtypes
+from ..formats.megatron import data_path
 from ..formats.token_file import TokenFile
-from ..formats.tokenizers import Tokenizer, compare_tokenizers, tokenizer_of
 from ..order.pcg64 import MAX_TABLE_SIZE, WeightedDraws, permutation_table
+from ..rows.plan import Plan
+from ..storage.cached import CachedStores
 from ..storage.paths import PathLike, absolute
-from ..storage.survey import Surveys
-from .assembly import RowRule
-from .batch import empty_batch
-from .plan import Plan
-from .reader import RowReader, TokenFiles
 from .recipe import MAX_SEQ_LEN
-from .source_files import surveys_for
 
 if TYPE_CHECKING:
     import torch
@@ -252,13 +253,13 @@ def _one_window_each(num_rows: int, seq_len: int) -> "tuple[array[int], array[in
 def _open_all(
     paths: list[PathLike], dtype: DTypeLike | None, seq_len: int, eot: int, allow: tuple[str, ...]
 ) -> list[TokenFile]:
-    surveys, report = surveys_for(allow), _allow.unless_allowed(allow)
-    files = [_open(surveys, absolute(path), dtype, seq_len, eot) for path in paths]
+    stores, report = stores_for(allow), _allow.unless_allowed(allow)
+    files = [_open(stores, absolute(path), dtype, seq_len, eot) for path in paths]
     file_sets.report_zeros(files, report)
     file_sets.check_dtypes(files, [eot], report)
     tokenizers: list[tuple[TokenFile, Tokenizer | None]] = []
     for file in files:
-        store = surveys.of(path := os.fspath(file))
+        store = stores.of(path := os.fspath(file))
         shard = shard_of(store, path, file.num_tokens)
         if "missing_masks" not in allow:
             if mask := mask_beside(store, path, report):
@@ -274,9 +275,9 @@ def _open_all(
 
 
 def _open(
-    surveys: Surveys, path: str, dtype: DTypeLike | None, seq_len: int, eot: int
+    stores: CachedStores, path: str, dtype: DTypeLike | None, seq_len: int, eot: int
 ) -> TokenFile:
-    store, declared = surveys.of(path), dtypes.token_dtype("uint32" if dtype is None else dtype)
+    store, declared = stores.of(path), dtypes.token_dtype("uint32" if dtype is None else dtype)
     file = TokenFile.found(store, data_path(store, path), declared)
     if file.format == "raw" and dtype is None:
         head = file.read(0, min(file.num_tokens, _SNIFFED_TOKENS))
@@ -301,9 +302,7 @@ def _open(
 
 def _memory_map(files: list[TokenFile], index: int) -> NDArray[Any]:
     file = files[index]
-    return np.memmap(
-        file.path, file.dtype, "r", file.stored.layout.header_bytes, (file.num_tokens,)
-    )
+    return np.memmap(file.path, file.dtype, "r", file.array.layout.header_bytes, (file.num_tokens,))
 
 
 def _order_of_windows(seed: int, n_windows: list[int], file: int) -> NDArray[np.int32]:

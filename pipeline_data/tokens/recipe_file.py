@@ -120,6 +120,13 @@ def as_toml(recipe: Any, tables: Sequence[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def assignment(key: str, value: Any) -> str:
+    """In TOML. A list of several things has a line for each."""
+    if _is_list(value) and len(value) > 1:
+        return "\n".join([f"{key} = [", *(f"    {_toml_value(item)}," for item in value), "]"])
+    return f"{key} = {_toml_value(value)}"
+
+
 def _assignments(settings: Any, leave_out: Sequence[str] = ()) -> list[str]:
     lines = []
     for key, parameter in _parameters(settings.__class__).items():
@@ -127,7 +134,7 @@ def _assignments(settings: Any, leave_out: Sequence[str] = ()) -> list[str]:
         if isinstance(value, np.dtype):
             value = value.name if value.isnative else value.str
         if key not in leave_out and value not in (parameter.default, ()):
-            lines.append(f"{key} = {_toml_value(value)}")
+            lines.append(assignment(key, value))
     return lines
 
 

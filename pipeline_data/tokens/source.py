@@ -11,10 +11,15 @@ from numpy.typing import DTypeLike
 from .. import _checks
 from ..errors import RecipeError
 from ..formats.dtypes import token_dtype
+from ..rows.kinds import KINDS
 from ..storage.paths import PathLike, absolute
 from ..storage.urls import check_options
 
 Paths = PathLike | Iterable[PathLike]
+
+# For a field that may change at a resume, or of which the state holds the effect instead. Every
+# other field is in the state, so that a resume refuses a change of a new one.
+_NOT_IN_STATE = {"in_state": False}
 
 
 @dataclass(frozen=True, init=False)
@@ -47,24 +52,24 @@ class Source:
         3
     """
 
-    name: str
-    paths: tuple[str, ...]
-    weight: float | None
-    dtype: np.dtype[Any] | None
-    max_passes: float | None
-    validation_tokens: int
-    validation_paths: tuple[str, ...] | None
-    ignore_loss_mask: bool
-    # With these defaults, a recipe that was pickled without them still loads.
-    validation_fraction: float = 0
+    name: str = field(metadata=_NOT_IN_STATE)
+    paths: tuple[str, ...] = field(metadata=_NOT_IN_STATE)
+    weight: float | None = field(metadata=_NOT_IN_STATE)
+    dtype: np.dtype[Any] | None = field(metadata=_NOT_IN_STATE)
+    max_passes: float | None = field(metadata=_NOT_IN_STATE)
+    validation_tokens: int = field(metadata=_NOT_IN_STATE)
+    validation_paths: tuple[str, ...] | None = field(metadata=_NOT_IN_STATE)
+    ignore_loss_mask: bool = field(metadata=_NOT_IN_STATE)
+    # These defaults are what a pickled recipe or a state means by a missing key, so they stay.
+    validation_fraction: float = field(default=0, metadata=_NOT_IN_STATE)
     packing: str = "windows"
     boundaries: str = "delimiter"
     overlong: str | None = None
     pad_to_multiple: int = 1
-    loss_mask_paths: tuple[str, ...] | None = None
-    validation_loss_mask_paths: tuple[str, ...] | None = None
-    index_dir: str | None = None
-    storage_options: dict[str, Any] | None = field(default=None, hash=False)
+    loss_mask_paths: tuple[str, ...] | None = field(default=None, metadata=_NOT_IN_STATE)
+    validation_loss_mask_paths: tuple[str, ...] | None = field(default=None, metadata=_NOT_IN_STATE)
+    index_dir: str | None = field(default=None, metadata=_NOT_IN_STATE)
+    storage_options: dict[str, Any] | None = field(default=None, hash=False, metadata=_NOT_IN_STATE)
 
     def __init__(
         self,
@@ -121,7 +126,7 @@ class Source:
             validation_fraction=_amount(f"validation_fraction {of}", validation_fraction),
             validation_paths=validation_paths,
             ignore_loss_mask=_checks.flag(f"ignore_loss_mask {of}", ignore_loss_mask),
-            packing=_one_of(f"packing {of}", packing, "windows", "best_fit", "whole"),
+            packing=_one_of(f"packing {of}", packing, *KINDS),
             boundaries=_one_of(f"boundaries {of}", boundaries, "delimiter", "index"),
             overlong=overlong,
             pad_to_multiple=_integer(f"pad_to_multiple {of}", pad_to_multiple, 1),

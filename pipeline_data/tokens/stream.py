@@ -1,5 +1,6 @@
 """The batch of any step, as a pure function of the recipe and the step number."""
 
+import bisect
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -8,12 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _checks
+from ..batch.assembly import RowRule
+from ..batch.fields import Batch, checked_fields, empty_batch
+from ..batch.reader import RowReader, TokenFiles
+from ..corpus.splits import SPLITS, open_corpus
 from ..errors import RecipeError, StateError
-from ..order.schedule import Rows
-from .batch import Batch, checked_fields, empty_batch
-from .corpus import SPLITS
-from .parts import open_parts
+from ..order.schedule import WhichRows
+from ..rows.kinds import Finder
+from ..rows.plan import Plan
+from ..storage.ranges import DEFAULT_OPTIONS, ReadOptions
 from .recipe import Recipe
+from .schedules import SourceRows, training_schedule, validation_schedule
+from .state import History
 
 
 class Locations(NamedTuple):
@@ -80,7 +87,8 @@ class TokenStream:
         files: The split's `TokenFile`s, source by source.
         num_windows: The rows in one pass over each source at the first `seq_len`, by name.
         num_steps: How many steps it has, or None if it is endless.
-        parts: For the package's own use. It may change in any release.
+        corpus, rows, schedule, token_files, history: For the package's own use. They may change in
+            any release.
 
     Example:
         >>> stream = TokenStream(Recipe([Source("web", "web.npy")], seq_len=8, global_batch_size=4))
@@ -105,12 +113,29 @@ class TokenStream:
         self.split = _checks.one_of("split", split, SPLITS)
         if retry_seconds is not None:
             retry_seconds = _checks.amount("retry_seconds", retry_seconds)
-        self.parts = open_parts(
-            recipe, split, _first_seq_len(recipe, split, seq_len), retry_seconds
+        seq_len = _first_seq_len(recipe, split, seq_len)
+        self.corpus = open_corpus(recipe, split, retry_seconds)
+        self.rows = SourceRows(self.corpus.documents)
+        if split == "train":
+            self.schedule, unit = training_schedule(recipe, self.rows), None
+        else:
+            self.schedule, unit = validation_schedule(recipe, self.rows, seq_len), seq_len
+        self.history = History(recipe, split, seq_len, self.rows, self.schedule.timeline)
+        self.files = tuple(span.file for span in self.corpus.spans)
+        self.num_windows = {
+            source.name: self.rows.of(index, seq_len, unit).num_rows
+            for index, source in enumerate(recipe.sources)
+        }
+        self.num_steps = self.schedule.ending.num_steps
+        masks = [span.mask for span in self.corpus.spans]
+        self.token_files = TokenFiles(self.files, masks, recipe.vocab_size)
+        finders = self.rows.finders(self.schedule.timeline, pads=split == "validation")
+        self._start_steps, self._finders = list(finders), list(finders.values())
+        eot, bos = (-1 if token_id is None else token_id for token_id in recipe.delimiters)
+        rules = (
+            RowRule(f.seq_len, eot, bos, recipe.ignore_boundary_targets) for f in self._finders
         )
-        self.files = tuple(span.file for span in self.parts.corpus.all_spans)
-        self.num_windows = dict(self.parts.num_rows)
-        self.num_steps = self.parts.schedule.ending.num_steps
+        self._readers = [RowReader(self.token_files, rule) for rule in rules]
 
     def __repr__(self) -> str:
         steps = "endless" if self.num_steps is None else f"{self.num_steps:,} steps"
@@ -118,15 +143,15 @@ class TokenStream:
 
     def batch_size(self, step: int) -> int:
         """The rows of the step's global batch."""
-        return self.parts.schedule.batch_size(step)
+        return self.schedule.batch_size(step)
 
     def seq_len_at(self, step: int) -> int:
         """The tokens of the step's rows."""
-        return self.parts.era_at(self.parts.schedule.checked_step(step)).seq_len
+        return self.finder_at(self.schedule.checked_step(step)).seq_len
 
     def samples_before(self, step: int) -> dict[str, int]:
         """Each source's draws before `step`, skipped ones included. `step` may be `num_steps`."""
-        return self.parts.schedule.samples_before(step)
+        return self.schedule.samples_before(step)
 
     def step_at(self, *, samples: float | None = None, tokens: float | None = None) -> int:
         """The first step before which that many rows, or tokens, have been trained on.
@@ -136,25 +161,25 @@ class TokenStream:
         if (samples is None) == (tokens is None):
             raise TypeError("step_at takes either samples or tokens.")
         name, amount = ("samples", samples) if tokens is None else ("tokens", tokens)
-        schedule, amount = self.parts.schedule, math.ceil(_checks.amount(name, amount))
+        schedule, amount = self.schedule, math.ceil(_checks.amount(name, amount))
         step = schedule.timeline.step_at(amount, of_tokens=tokens is not None)
         return schedule.checked_step(step, may_be_end=True)
 
-    def locate(self, step: int, rows: Rows = None) -> Locations:
+    def locate(self, step: int, rows: WhichRows = None) -> Locations:
         """Where `rows` of the step's global batch come from. It reads no token."""
-        plan = self.parts.plan(step, rows)
+        plan = self.plan(step, rows)
         return Locations(np.asarray(plan.source), *plan.first_pieces(), np.asarray(plan.pass_index))
 
-    def pieces(self, step: int, rows: Rows = None) -> Pieces:
+    def pieces(self, step: int, rows: WhichRows = None) -> Pieces:
         """All the pieces of `rows` of the step's global batch. It reads no token."""
-        plan = self.parts.plan(step, rows)
+        plan = self.plan(step, rows)
         length = np.minimum(plan.length, self.seq_len_at(step))  # one more is read as a target
         return Pieces(np.asarray(plan.row), np.asarray(plan.file), np.asarray(plan.offset), length)
 
     def batch(
         self,
         step: int,
-        rows: Rows = None,
+        rows: WhichRows = None,
         *,
         fields: Iterable[str] | None = None,
         out: Batch | None = None,
@@ -164,34 +189,48 @@ class TokenStream:
         `rows` is a slice, a range or a sequence, and by default the whole batch. `fields` defaults
         to all four, or to those that `out` has.
         """
-        parts = self.parts
         if out is not None:
             if not isinstance(out, Batch):
                 raise TypeError(f"out must be an earlier Batch, not {type(out).__name__}.")
             if fields is not None and checked_fields(fields) != out.fields:
                 raise ValueError(f"out has the fields {out.fields}, but fields is {fields}.")
-            if parts.shortcut and parts.shortcut.fill(step, rows, out):
-                return out
-        plan = parts.plan(step, rows)
-        _, seq_len, _, reader = parts.era_at(step)
+        plan, reader = self.plan(step, rows), self.reader_at(step)
         if out is None:
-            out = empty_batch(len(plan.source), seq_len, checked_fields(fields))
+            out = empty_batch(len(plan.source), reader.rule.seq_len, checked_fields(fields))
         reader.read_and_assemble(plan, out)
         return out
 
     def state_at(self, step: int) -> dict[str, Any]:
         """The state of a run whose next step is `step`, as `PipelineLoader` saves it."""
-        return self.parts.history.state_at(self.parts.schedule.checked_step(step, may_be_end=True))
+        return self.history.state_at(self.schedule.checked_step(step, may_be_end=True))
 
     def resume_step(self, state: Mapping[str, Any], *, strict: bool = True) -> int:
         """The step at which `state` goes on, after checking that its past is this stream's.
 
         A difference is a `StateError`, or with `strict=False` a warning.
         """
-        step, schedule = self.parts.history.resume_step(state, strict), self.parts.schedule
+        step, schedule = self.history.resume_step(state, strict), self.schedule
         if step > schedule.end_step:
             raise StateError(f"The state is at step {step:,}, but {schedule.end_in_words()}")
         return step
+
+    def plan(self, step: int, rows: WhichRows, options: ReadOptions = DEFAULT_OPTIONS) -> Plan:
+        """For the package's own use: the pieces and marks of `rows` of the step."""
+        draws = self.schedule.draws(step, rows)
+        return self.finder_at(step).plan(draws, options)
+
+    def finder_at(self, step: int) -> Finder:
+        """For the package's own use: what finds the step's rows."""
+        return self._finders[bisect.bisect_right(self._start_steps, step) - 1]
+
+    def reader_at(self, step: int) -> RowReader:
+        """For the package's own use: what reads the step's plans."""
+        return self._readers[bisect.bisect_right(self._start_steps, step) - 1]
+
+    @property
+    def max_requests(self) -> int:
+        """For the package's own use: how many its stores take at once. 0 if all files are local."""
+        return max(self.token_files.table.max_requests, *(f.max_requests for f in self._finders))
 
 
 def _first_seq_len(recipe: Recipe, split: str, seq_len: int | None) -> int:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_data.cli.scan import LongRuns
+from pipeline_data.cli.check.scan import LongRuns
 
 from ..corpora import documents, write_datatrove, write_megatron, write_npy, write_raw
 from .support import texts, write_jsonl

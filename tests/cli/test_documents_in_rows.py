@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from pipeline_data import Phase, Recipe, Source, TokenFileError, TokenStream
-from pipeline_data.tokens import source_files
+from pipeline_data.corpus import source_files
 from tests import corpora
 from tests.cli.support import write_bpe
 from tests.corpora import counting_source, documents, write_megatron, write_npy, write_raw
-from tests.tokens.specification import rows_of
+from tests.specification import rows_of
 
 TOKENS = documents(3000, 0)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pipeline_data._native import kernels
-from pipeline_data.tokens.file_table import FileEntry
-from pipeline_data.tokens.plan import Plan
+from pipeline_data.rows.plan import Plan
+from pipeline_data.storage.ranges import FileEntry
 
 # A signal cannot interrupt a kernel, so only a thread can report one that hangs.
 ends_in_time = pytest.mark.timeout(120, method="thread")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pipeline_data._native import kernels
-from pipeline_data.tokens.plan import Plan
+from pipeline_data.rows.plan import Plan
 
 from .support import (
     FIELDS,
@@ -40,7 +40,10 @@ KERNELS = [
     "segment_bounds",
     "fill",
     "read",
-    "find",
+    "packed",
+    "windows",
+    "around",
+    "lay_out_rows",
 ]
 
 
@@ -48,8 +51,8 @@ KERNELS = [
 
 
 def draws(step, rows, start_step, first_sample, batch_size, tree, leaves, **schedule):
-    stretches = ((start_step, first_sample, batch_size, tree, leaves),)
-    kernels.Schedule(stretches=stretches, **schedule).draws(step=step, rows=rows)
+    intervals = ((start_step, first_sample, batch_size, tree, leaves),)
+    kernels.Schedule(intervals=intervals, **schedule).draws(step=step, rows=rows)
 
 
 def pieces(sources, numbers, **table):
@@ -66,9 +69,26 @@ def read(table, source, row, file, offset, length, given_marks, tokens, num_thre
     table.read(plan, assembly=kernels.Assembly(**assembly), **options)
 
 
-def find(rows, marks, facts, num_threads, **tables):
-    finder = kernels.DocumentRows(files=kernels.Files(()), ignore_boundary_targets=True, **tables)
-    finder.find(rows=rows, marks=marks, facts=facts, num_threads=num_threads, fetched={})
+def finished(search, num_threads):
+    search.run(fetched={}, num_threads=num_threads, cached_first=False)
+    return search.pieces(), search.costs(), search.stats()
+
+
+def indexes_of(table, memory):
+    return kernels.Indexes(files=kernels.Files(()), table=table, memories=(memory, memory))
+
+
+def packed(table, memory, groups, seq_len, num_threads, **wanted):
+    groups = kernels.GroupTable(indexes=indexes_of(table, memory), groups=groups, seq_len=seq_len)
+    finished(groups.search(**wanted), num_threads)
+
+
+def windows(table, memory, num_threads, **wanted):
+    finished(indexes_of(table, memory).windows(**wanted), num_threads)
+
+
+def around(table, memory, num_threads, **wanted):
+    finished(indexes_of(table, memory).around(**wanted), num_threads)
 
 
 @pytest.fixture
@@ -81,7 +101,7 @@ def sound_call(entry):
     """Makes a kernel's function, with fresh and sound arguments for `n` items, by name."""
     table = table_of([entry], SEQ_LEN)
     functions = {"draws": draws, "pieces": pieces, "fill": fill, "read": partial(read, table)}
-    functions["find"] = find
+    functions |= {"packed": packed, "windows": windows, "around": around}
 
     def make(name, n=4):
         def zeros(dtype=np.int64):
@@ -100,6 +120,11 @@ def sound_call(entry):
             "tokens": np.zeros((n, SEQ_LEN + 1), np.uint16).view(np.uint8),
             "given_marks": marks,
             **outputs_for(n, SEQ_LEN),
+        }
+        indexes = {
+            "memory": int64([3, 3, 50, 60, 200, 201]),
+            "table": int64([(-1, 0, 6, 300, 0, -1, 0)] * 2),
+            "num_threads": 2,
         }
         arguments = {
             "permute": {"size": n, "key": 1, "indices": rows},
@@ -151,15 +176,36 @@ def sound_call(entry):
                 "micro_batch_size": 1,
                 "min_segments": 5,
             },
-            "find": {
-                "memory": int64([3, 3, 50, 60, 200, 201]),
-                "indexes": int64([(-1, 0, 6, 300, 0, -1, 0)] * 2),
-                "parts": int64([(p, 0, 0, 300, p, 1, 0) for p in range(5)]),
+            "packed": {
+                **indexes,
+                "groups": int64(
+                    [(0, 0, 0, 0, 300, 7, 1, 999, 1)]
+                    + [(7 + i, 1, 1, 0, 300, 1, 0, kept, 1) for i, kept in enumerate((999, 43, 0))]
+                ),
                 "seq_len": SEQ_LEN,
-                "rows": rows % 7,
+                "rows": rows % 10,
                 "marks": marks,
-                "facts": np.zeros((n, 6), np.int64),
-                "num_threads": 2,
+            },
+            "windows": {
+                **indexes,
+                "places": rows % 2,
+                "offsets": rows % 200,
+                "seq_len": SEQ_LEN,
+                "ignore_boundary_targets": True,
+                "marks": marks,
+            },
+            "around": {
+                **indexes,
+                "places": rows % 2,
+                "offsets": rows % 200,
+                "lengths": 1 + rows % 99,
+            },
+            "lay_out_rows": {
+                "rows": rows // 2,
+                "lengths": 1 + rows % 20,
+                "seq_len": SEQ_LEN,
+                "multiple": 1,
+                "marks": marks,
             },
             "fill": {**assembly, "rows": rows},
             "read": {
@@ -359,9 +405,10 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 def test_objects_that_hold_pointers_are_not_pickled(entry):
-    stretches = ((0, 0, 1, int64([[0] * 4]), int64([[0] * 5])),)
-    schedule = kernels.Schedule(rows_key=0, stretches=stretches, num_steps=1, num_samples=1)
-    windows = kernels.WindowTable(first_windows=int64([0]), spans=int64([[0, 0, 0]]), seq_len=1)
-    for holder in (assembly_of(1, 1), schedule, windows, table_of([entry]), kernels.Files(())):
+    intervals = ((0, 0, 1, int64([[0] * 4]), int64([[0] * 5])),)
+    schedule = kernels.Schedule(rows_key=0, intervals=intervals, num_steps=1, num_samples=1)
+    table = kernels.WindowTable(first_windows=int64([0]), spans=int64([[0, 0, 0]]), seq_len=1)
+    indexes = indexes_of(int64([(-1, 0, 0, 9, 0, -1, 0)]), int64([]))
+    for holder in (assembly_of(1, 1), schedule, table, table_of([entry]), indexes):
         with pytest.raises(TypeError):
             pickle.dumps(holder)

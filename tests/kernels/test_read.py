@@ -93,13 +93,15 @@ def test_a_row_is_its_pieces_end_to_end_and_then_zeros(tmp_path, lengths, num_th
         for row, own in enumerate(lengths)
         for length in own
     ]
-    expected, fetched = [[] for _ in lengths], []
+    expected, fetched = [[] for _ in lengths], {}
+    for _, file, offset, length in pieces:
+        if rng.random() < 0.5:  # other tokens, which the file does not have there
+            other = np.full(length, 7777, runs[file].dtype)
+            fetched[int(file), int(offset) * other.itemsize, other.nbytes] = other.tobytes()
     for row, file, offset, length in pieces:
         tokens = runs[file][offset : offset + length]
-        if is_fetched := rng.random() < 0.5:  # other tokens, which the file does not have there
-            tokens = np.full(length, 7777, tokens.dtype)
-        fetched += [tokens.tobytes() if is_fetched else None, None]
-        expected[row] += tokens.tolist()
+        is_fetched = (file, offset * tokens.itemsize, tokens.nbytes) in fetched
+        expected[row] += [7777] * length if is_fetched else tokens.tolist()
     expected = np.reshape([(row + [0] * 10)[:10] for row in expected], (-1, 10))
     ends, no_target = rng.random((2, len(lengths), 9)) < 0.3
 
@@ -124,12 +126,12 @@ def test_pieces_out_of_the_order_of_their_rows_are_refused(table, rows):
         table.read(plan_of(2, rows, [0, 0], [0, 0], [1, 1]))
 
 
-@pytest.mark.parametrize(
-    "fetched", [[], [None], [bytes(19), None], [bytearray(20), None], [None, bytes(10)]]
-)
-def test_fetched_bytes_must_be_those_of_their_piece(table, fetched):
-    with pytest.raises(ValueError, match="piece"):
-        table.read(plan_of_windows([0], [0], 9), fetched=fetched)
+@pytest.mark.parametrize("data", [None, bytes(19), bytearray(20), bytes(21)])
+def test_a_file_without_a_path_is_missed_unless_its_very_bytes_are_fetched(path, data):
+    table = table_of([write_entry(path, TOKENS)._replace(path=None)])
+    plan = plan_of_windows([0], [5], 9)
+    assert table.read(plan, fetched={(0, 10, 20): data}) == (0, "no path", 0, 0, 0)
+    assert table.read(plan, fetched={(0, 10, 20): bytes(20)}) is None
 
 
 @pytest.mark.parametrize("width", [2, 4])

@@ -58,7 +58,7 @@ def test_rows_are_drawn_and_their_windows_found_as_the_oracles_say(
     last = (2, first_sample, max(23, num_samples), tree, leaves)
     schedule = kernels.Schedule(
         rows_key=oracles.key_of(SEED),
-        stretches=((0, 0, 1, tree, leaves + 1), last),
+        intervals=((0, 0, 1, tree, leaves + 1), last),
         num_steps=3,
         num_samples=first_sample + num_samples,
     )
@@ -77,8 +77,8 @@ def test_rows_are_drawn_and_their_windows_found_as_the_oracles_say(
 @pytest.fixture
 def schedule():
     """Five steps of eight rows."""
-    stretch = (0, 0, 8, Mixture({"a": 1}).tree, int64([(0, 1, 40, 1, 0)]))
-    return kernels.Schedule(rows_key=1, stretches=(stretch,), num_steps=5, num_samples=40)
+    interval = (0, 0, 8, Mixture({"a": 1}).tree, int64([(0, 1, 40, 1, 0)]))
+    return kernels.Schedule(rows_key=1, intervals=(interval,), num_steps=5, num_samples=40)
 
 
 @pytest.mark.parametrize("rows", [slice(2, 8), range(3), range(5, 2), slice(8, 8, 1)])

@@ -16,7 +16,12 @@ RELEASES = {
 }
 every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
 # Parameters that have changed on purpose. docs/changelog.md has the upgrade step of each.
-BROKEN = {"PipelineLoader": ["KEYWORD_ONLY context_layout='zigzag'"]}
+BROKEN = {
+    "PipelineLoader": ["KEYWORD_ONLY context_layout='zigzag'"],
+    "TokenFile": ["KEYWORD_ONLY ignore_loss_mask=False"],
+}
+# Attributes that a record lists, but whose release said that they were for the package's own use.
+OWN_USE = {"TokenStream": ["parts"]}
 
 
 def each_of(section):
@@ -96,7 +101,7 @@ def test_bases_attributes_flags_and_json_keys_stay(release, tmp_path):
     }
     for section, now in sections.items():
         for owner, names in release[section].items():
-            assert set(names) <= set(now[owner]), (section, owner)
+            assert set(names) <= {*now[owner], *OWN_USE.get(owner, ())}, (section, owner)
 
 
 @each_of("states")

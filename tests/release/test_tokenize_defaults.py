@@ -10,7 +10,7 @@ import pytest
 
 from tests.cli.conftest import cli  # noqa: F401
 from tests.cli.support import contents, documents_in, write_jsonl, write_records
-from tests.cli.tokenizing.test_vocabulary import write_with_bos
+from tests.cli.tokenize.test_vocabulary import write_with_bos
 
 # ruff: noqa: F811
 TOKENIZE = ["tokenize", "in", "--out", "out", "--shard-bytes", "1", "--tokenizer"]
@@ -57,7 +57,7 @@ def test_it_gets_no_first_token_and_reads_what_it_read(cli):
 
 @pytest.mark.slow
 def test_its_chats_keep_their_date_and_are_refused_if_they_were_misread(cli):
-    from tests.cli.tokenizing.chat_models import TEMPLATES, chat, write_model
+    from tests.cli.tokenize.chat_models import TEMPLATES, chat, write_model
 
     write_model("{{ strftime_now('%Y-%m-%d') }}" + TEMPLATES["qwen"])
     messages = chat("Q", "<think>a</think>A", "R", "B")

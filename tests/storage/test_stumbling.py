@@ -17,7 +17,7 @@ import pytest
 from pipeline_data import PipelineLoader, Source, TokenFile, TokenFileError, TokenStream
 from tests.cli.support import ENVIRONMENT
 from tests.corpora import documents, stream_of, write_megatron, write_npy, write_raw
-from tests.tokens.specification import rows_of
+from tests.specification import rows_of
 from tools.soak import faults
 
 TOKENS = documents(5000, 0)
@@ -57,7 +57,7 @@ READING_UNDER_FAULTS = """
 import errno, sys
 from pipeline_data import Source
 from tests.corpora import stream_of
-from tests.tokens.specification import rows_of
+from tests.specification import rows_of
 from tools.soak import faults
 
 def read():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pipeline_data import Phase, PipelineLoader, RecipeError, Source, StateError, TokenStream
 from tests.corpora import counting_source, stream_of, write_megatron
-from tests.tokens.specification import order
+from tools.specification import ORDER
 
 SIZES = {"a": [131, 70], "b": [97]}
 
@@ -67,9 +67,9 @@ def test_the_rows_are_those_of_the_specification(tmp_path, phases, max_seq_len):
 
     def draw():
         nonlocal sample
-        tree, sample = order.tree_of(weights), sample + 1
+        tree, sample = ORDER.tree_of(weights), sample + 1
         (name,) = (
-            n for n in weights if order.counts(tree, sample)[n] > order.counts(tree, sample - 1)[n]
+            n for n in weights if ORDER.counts(tree, sample)[n] > ORDER.counts(tree, sample - 1)[n]
         )
 
         def num_units(unit):
@@ -78,7 +78,7 @@ def test_the_rows_are_those_of_the_specification(tmp_path, phases, max_seq_len):
         first_unit = max_seq_len or (4 if 4 % seq_len == 0 else seq_len)
         position, old_seq_len, unit = courses.get(name, (0, seq_len, first_unit))
         if old_seq_len != seq_len:
-            position, unit = order.change_course(
+            position, unit = ORDER.change_course(
                 position, (old_seq_len, unit), seq_len, num_units, False
             )
         courses[name] = position + 1, seq_len, unit
@@ -88,7 +88,7 @@ def test_the_rows_are_those_of_the_specification(tmp_path, phases, max_seq_len):
             for first, size in zip(firsts, SIZES[name], strict=False)
             for at in range(0, (size - 1) // unit * unit, seq_len)
         ]
-        return starts[order.row_at(recipe, name, position, num_units(unit), unit // seq_len)]
+        return starts[ORDER.row_at(recipe, name, position, num_units(unit), unit // seq_len)]
 
     for step in range(50):
         for phase in (phase for phase in phases if phase.start_step == step):

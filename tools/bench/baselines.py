@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline_data import Batch
-from pipeline_data.tokens.batch import empty_batch
+from pipeline_data.batch.fields import empty_batch
 
 from .checks import require
 from .contenders import Contender, Work

@@ -5,9 +5,7 @@ Nothing here runs the package's code or reads a file of tokens.
 
 import functools
 import itertools
-import re
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 
 from pipeline_data import Recipe, Source
 
+from ..specification import ORDER
 from .scenario import File, Scenario
 
 NO_TARGET = -100
@@ -25,19 +24,6 @@ class Row(NamedTuple):
     input_ids: NDArray[np.int64]
     targets: NDArray[np.int64]
     opens: NDArray[np.bool_]  # a segment starts at this position
-
-
-def _specification() -> SimpleNamespace:
-    page = (Path(__file__).parents[2] / "docs" / "order.md").read_text()
-    names: dict[str, Any] = {}
-    for block in re.findall(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL):
-        if "pipeline_data" not in block:
-            exec(block, names)
-    names["hashed"] = functools.lru_cache(names["hashed"])
-    return SimpleNamespace(**names)
-
-
-ORDER = _specification()
 
 
 class Rows:

@@ -12,10 +12,10 @@ import numpy as np
 from ... import _checks
 from ...errors import RecipeError
 from ...formats import megatron
-from ...formats.layout import open_candidate
+from ...formats.candidate import open_candidate
+from ...storage.cached import CachedStores
 from ...storage.paths import absolute
-from ...storage.survey import Surveys
-from ...storage.threads import in_parallel
+from ...storage.waiting import in_parallel
 from ...tokens.recipe import Phase, Recipe
 from ...tokens.source import Source
 
@@ -145,7 +145,7 @@ def _training_share(split: str) -> float:
 def _tokens_after(share: float, prefix: str) -> int:
     """Those of the sequences that Megatron holds out: it divides their number, not their tokens."""
     path = f"{prefix}.idx"
-    store = Surveys().of(path)
+    store = CachedStores().of(path)
     if not store.kind(path):
         raise RecipeError(f"{path} does not exist. Name each pair without its .bin or .idx.")
     with open_candidate(store, path) as file:

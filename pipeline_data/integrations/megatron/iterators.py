@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 
 from ... import _checks
+from ...batch.fields import IGNORED_TARGET
 from ...errors import RecipeError, StateError
-from ...parallel.pipeline_loader import PipelineLoader
-from ...parallel.step_batch import StepBatch
-from ...parallel.topology import Topology
-from ...tokens.batch import IGNORED_TARGET
+from ...loaders.pipeline.loader import PipelineLoader
+from ...loaders.pipeline.step_batch import StepBatch
+from ...ranks.topology import Topology
 from ...tokens.stream import TokenStream
 from .. import _callers
 from .expectations import MASKING_FLAG, Expectations
@@ -226,13 +226,13 @@ def _bounds_of_each_row(cu_seqlens: torch.Tensor, num_rows: int, seq_len: int) -
 
 
 def _end_step(loader: PipelineLoader) -> int:
-    end_step = loader.stream.parts.schedule.end_step
+    end_step = loader.stream.schedule.end_step
     return min(loader.end_step or end_step, end_step)
 
 
 def _why_it_has_ended(loader: PipelineLoader) -> str:
     if loader.end_step is None:
-        return f"There is no more data: {loader.stream.parts.schedule.end_in_words()}"
+        return f"There is no more data: {loader.stream.schedule.end_in_words()}"
     return f"There is no more data: the end_step of these DataIterators is {loader.end_step:,}."
 
 
@@ -276,7 +276,7 @@ def _check(
 
 def _check_documents_divide(loader: PipelineLoader, step: int) -> None:
     stream, num_parts = loader.stream, 2 * loader.topology.cp_size
-    for index in stream.parts.schedule.timeline.stretch_at(step).mix.sources.tolist():
+    for index in stream.schedule.timeline.interval_at(step).sources.tolist():
         source = stream.recipe.sources[index]
         if source.pad_to_multiple % num_parts:
             raise RecipeError(

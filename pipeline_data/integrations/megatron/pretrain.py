@@ -156,7 +156,7 @@ class _Data:
         )
         for recipe in recipes:
             stream = _streams.validation_stream(recipe, batch_size, self._seq_len)
-            end_step = stream.parts.schedule.end_step
+            end_step = stream.schedule.end_step
             if settings.full_validation and not settings.multiple_validation_sets:
                 # The same by other means: Megatron's own fails unless there is a list of sets.
                 settings.full_validation, settings.eval_iters = False, end_step

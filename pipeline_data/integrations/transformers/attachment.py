@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from ...batch.fields import IGNORED_TARGET
 from ...errors import RecipeError
-from ...tokens.batch import IGNORED_TARGET
 from .._streams import check_vocabulary
 from . import inputs, proof, settings
 from .dataset import ATTRIBUTE, StreamDataset, calling_trainer

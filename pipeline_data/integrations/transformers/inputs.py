@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...batch.fields import IGNORED_TARGET
 from ...errors import RecipeError
-from ...tokens.batch import IGNORED_TARGET
 from .._streams import check_vocabulary
 
 Item = dict[str, torch.Tensor]

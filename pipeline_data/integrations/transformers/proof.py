@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...tokens.batch import IGNORED_TARGET
+from ...batch.fields import IGNORED_TARGET
 from .inputs import Inputs, Item, item
 
 # The row that is tried has three documents. The second is watched while the others change.

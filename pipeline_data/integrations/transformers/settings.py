@@ -73,14 +73,14 @@ def _wrong_settings(stream: TokenStream, args: Any) -> Iterator[str]:
 
 
 def _wrong_steps(stream: TokenStream, args: Any, dp_size: int | None) -> Iterator[str]:
-    schedule, end_step = stream.parts.schedule, num_steps(stream, args)
+    schedule, end_step = stream.schedule, num_steps(stream, args)
     if args.max_steps <= 0 and stream.num_steps is None:
         yield "Set max_steps, because the stream is endless."
     elif args.max_steps <= 0 and args.num_train_epochs != 1:
         yield "Set num_train_epochs=1. For more passes, raise max_passes in the recipe."
     elif end_step > schedule.end_step:
         yield f"max_steps is {end_step:,}, but {schedule.end_in_words()}"
-    sizes = {s.batch_size for s in schedule.timeline.stretches if s.start_step < end_step}
+    sizes = {s.batch_size for s in schedule.timeline.intervals if s.start_step < end_step}
     if len(sizes) > 1:
         yield "The Trainer has one batch size: remove batch_size_ramp, and phases that change it."
     rows = args.train_batch_size * args.gradient_accumulation_steps

@@ -1,3 +1,3 @@
-from tests.parallel.conftest import ranks, shared_world
+from tests.loaders.conftest import ranks, shared_world
 
 __all__ = ["ranks", "shared_world"]

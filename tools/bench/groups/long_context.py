@@ -16,8 +16,7 @@ import torch.nn.functional as F
 
 from pipeline_data import PipelineLoader, Recipe, Source, TokenStream, Topology
 from pipeline_data.order import balance
-from pipeline_data.tokens.costs import StepCosts
-from pipeline_data.tokens.reader import Reading
+from pipeline_data.storage.ranges import ReadOptions
 
 from ..checks import require
 from ..corpus import log_normal_lengths, write_index
@@ -78,9 +77,14 @@ def _stream(sources: list[Source], seq_len: int, batch_size: int) -> TokenStream
     )
 
 
+def _costs(stream: TokenStream, step: int, num_threads: int) -> balance.Costs:
+    draws = stream.schedule.draws(step, None)
+    return stream.finder_at(step).plan_with_costs(draws, ReadOptions(num_threads))[1]
+
+
 def _slowest(stream: TokenStream, dp_size: int, num_steps: int) -> list[list[float]]:
     """Without and with `balance`. Operations are counted from batches, not from the dealt costs."""
-    costs, seq_len = StepCosts(stream.recipe, stream.parts), stream.recipe.seq_len
+    seq_len = stream.recipe.seq_len
     turns: list[list[float]] = [[], []]
     for step in range(num_steps):
         positions = stream.batch(step, fields=["position_ids"]).position_ids
@@ -88,7 +92,7 @@ def _slowest(stream: TokenStream, dp_size: int, num_steps: int) -> list[list[flo
         squares = 2 * positions.sum(axis=1) + seq_len  # n**2 is the sum of the first n odd numbers
         operations = _PER_TOKEN * seq_len + _PER_SQUARE * squares
         plain = balance.in_plain_order(len(squares), dp_size, 1)
-        dealt = balance.deal(costs.of(step, Reading()), dp_size)
+        dealt = balance.deal(_costs(stream, step, 1), dp_size)
         require(sorted(dealt.flat) == sorted(plain.flat), "a deal has lost a row")
         for values, rows_by_rank in zip(turns, (plain, dealt), strict=True):
             loads = operations[rows_by_rank].sum(axis=1)
@@ -97,10 +101,10 @@ def _slowest(stream: TokenStream, dp_size: int, num_steps: int) -> list[list[flo
 
 
 def _dealing_times(stream: TokenStream, num_steps: int) -> list[float]:
-    costs, times = StepCosts(stream.recipe, stream.parts), []
+    times = []
     for step in range(1 + num_steps):
         start = time.perf_counter()
-        balance.deal(costs.of(step, Reading(num_threads=4)), 32)
+        balance.deal(_costs(stream, step, 4), 32)
         times.append(1e3 * (time.perf_counter() - start))
     return times[1:]
 

@@ -1,0 +1,155 @@
+# From the number of a packed row to its group, and from the packed group to the row's pieces.
+
+cdef struct Groups:  # some that follow each other in a file, and are alike. See rows/packed.py.
+    int64_t first_row  # rows are numbered through the whole table
+    int64_t place  # of the file among the indexes
+    int64_t file
+    int64_t first_token
+    int64_t tokens_each
+    int64_t rows_each
+    int64_t is_exact  # the packer must fill exactly `rows_each`, and may cut pieces for that
+    int64_t kept
+    int64_t multiple
+
+
+cdef void set_bits(uint8_t* plane, int64_t start, int64_t stop) noexcept nogil:
+    while start < stop:
+        if start & 7 == 0 and start + 8 <= stop:
+            memset(plane + (start >> 3), 0xFF, (stop - start) >> 3)
+            start += (stop - start) & ~7
+        else:
+            set_bit(plane, start)
+            start += 1
+
+
+cdef int64_t lay_out_row(
+    Placed* pieces, int64_t count, int64_t seq_len, int32_t multiple, uint8_t* marks
+) noexcept nogil:
+    """Give each piece its column, and mark it as a segment. Returns the row's cost.
+
+    A piece of `seq_len + 1` tokens fills its row, and its document goes on after it.
+    """
+    cdef int64_t i, size, column = 0, cost = 0
+    cdef uint8_t* no_target = marks + plane_bytes(seq_len)
+    clear_marks(marks, seq_len)
+    for i in range(count):
+        pieces[i].column, size = column, rounded_up(min(pieces[i].length, seq_len), multiple)
+        if pieces[i].length <= seq_len:
+            set_bit(marks, column + size - 1)
+            set_bits(no_target, column + pieces[i].length - 1, column + size)
+        column, cost = column + size, cost + size * size
+    set_bits(no_target, column, seq_len)
+    return cost + (seq_len - column) * (seq_len - column)
+
+
+cdef int find_packed_row(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
+    cdef Packer* packer = &worker.packer
+    cdef int64_t i, start, length, count = 0, seq_len = packer.seq_len
+    cdef int outcome = pack(packer, bounds, &task.group, &task.stats)
+    if outcome != OK or not task.marks:
+        return outcome
+    for i in range(packer.num_pieces):
+        if packer.pieces[i].row == task.row:
+            packer.sorted[count] = packer.pieces[i]
+            count += 1
+    task.pieces = <Placed*>malloc((count + 1) * sizeof(Placed))
+    if not task.pieces:
+        return NO_MEMORY
+    for i in range(count):
+        start, length = task.group.start + packer.sorted[i].offset, packer.sorted[i].length
+        length += length == seq_len and not is_bound(bounds, start + seq_len)
+        task.pieces[i] = Placed(start, length, 0)
+    task.num_pieces = count
+    task.cost = lay_out_row(task.pieces, count, seq_len, task.group.multiple, task.marks)
+    return OK
+
+
+def lay_out_rows(rows, lengths, int64_t seq_len, int64_t multiple, marks):
+    """For pieces that were chosen elsewhere, by rising row: their columns, and each row's cost.
+
+    It fills `marks`.
+    """
+    require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
+    require(multiple > 0 and seq_len % multiple == 0, "multiple must divide seq_len")
+    cdef Held held_rows = hold_numbers(rows), held_lengths = hold_numbers(lengths)
+    cdef Py_ssize_t num_rows = len(marks), count = held_rows.view.shape[0], row, first, i = 0
+    cdef Held held_marks = hold_output(marks, 1, num_rows, marks_bytes(seq_len))
+    require(held_lengths.view.shape[0] == count, "each piece must have a row and a length")
+    cdef array room = new_numbers(3 * count), columns = new_numbers(count)
+    cdef array costs = new_numbers(num_rows)
+    cdef Placed* pieces = <Placed*>numbers_of(room)
+    cdef int64_t used, length
+    with nogil:
+        for row in range(num_rows):
+            first, used = i, 0
+            while i < count and (<int64_t*>held_rows.view.buf)[i] == row:
+                length = pieces[i].length = (<int64_t*>held_lengths.view.buf)[i]
+                if not 0 < length <= seq_len + 1:
+                    break
+                used += rounded_up(min(length, seq_len), multiple)
+                if used > seq_len:
+                    break
+                i += 1
+            numbers_of(costs)[row] = lay_out_row(
+                pieces + first,
+                i - first,
+                seq_len,
+                multiple,
+                <uint8_t*>held_marks.view.buf + row * marks_bytes(seq_len),
+            )
+    require(i == count, "a piece is empty, out of order, or does not fit in its row")
+    for i in range(count):
+        numbers_of(columns)[i] = pieces[i].column
+    return columns, costs
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class GroupTable:
+    """`groups` has a `Groups` in each row, by rising `first_row`."""
+
+    cdef Indexes indexes
+    cdef Held groups
+    cdef int64_t seq_len
+
+    def __cinit__(self, Indexes indexes not None, groups, int64_t seq_len):
+        require(1 < seq_len < INT32_MAX // 4, "seq_len is out of range")
+        self.indexes, self.seq_len = indexes, seq_len
+        self.groups = hold_table(groups, sizeof(Groups) // sizeof(int64_t))
+
+    def search(self, rows, marks):
+        """A search that packs the group of each of `rows`. Without `marks` it finds only stats."""
+        cdef Held numbers = hold_numbers(rows)
+        cdef Py_ssize_t i, count = numbers.view.shape[0]
+        cdef Search search = new_search(self.indexes, count, self.seq_len, marks)
+        search.worker.work = find_packed_row
+        for i in range(count):
+            self.set_up(&search.tasks[i], (<const int64_t*>numbers.view.buf)[i])
+        return search
+
+    cdef int set_up(self, Task* task, int64_t row) except -1:
+        cdef const Groups* table = <const Groups*>self.groups.view.buf
+        cdef Py_ssize_t half, index = 0, count = self.groups.view.shape[0]
+        while count > 1:
+            half = count // 2
+            index += half if table[index + half].first_row <= row else 0
+            count -= half
+        cdef Groups own = table[index]
+        require(
+            0 <= own.first_row <= row
+            and 0 <= own.first_token < 1LL << 58
+            and 0 < own.tokens_each <= INT32_MAX - 2 * self.seq_len  # the packer counts in 31 bits
+            and 0 < own.rows_each <= INT32_MAX // (self.seq_len if own.is_exact else 1)
+            and (row - own.first_row) // own.rows_each < (1LL << 58) // own.tokens_each
+            and own.kept >= 0
+            and (own.multiple == 1 or own.multiple > 1 and not own.is_exact)
+            and self.seq_len % own.multiple == 0,
+            "a row is out of range, or its group is unsound",
+        )
+        row -= own.first_row
+        cdef int64_t start = own.first_token + row // own.rows_each * own.tokens_each
+        cdef int64_t num_rows = own.rows_each if own.is_exact else 0
+        task.index = self.indexes.index_with(own.place, start, own.tokens_each)
+        task.file, task.row = own.file, row % own.rows_each
+        task.group = Group(start, start + own.tokens_each, num_rows, own.kept, own.multiple)
+        return 0

@@ -1,0 +1,1 @@
+"""From the pieces of some rows to the fields of a batch."""

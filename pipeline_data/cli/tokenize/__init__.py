@@ -1,0 +1,1 @@
+"""The command `tokenize`. command.py runs it, and every command loads arguments.py."""

@@ -1,0 +1,1 @@
+"""Which files and masks a source has, its documents, and its splits."""

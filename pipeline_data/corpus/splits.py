@@ -1,0 +1,225 @@
+"""A recipe's files, opened and divided into training and validation."""
+
+import itertools
+import logging
+import math
+import os
+import time
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._allow import unless_allowed, way_round
+from ..errors import RecipeError
+from ..formats.document_ends import DocumentEnds
+from ..formats.token_file import TokenFile
+from ..storage.waiting import in_parallel
+from . import file_sets
+from .documents import Documents, Span
+from .file_lists import Listed
+from .source_files import Opened, SourceFiles, stores_for
+from .tokenizers import compare_tokenizers
+
+if TYPE_CHECKING:
+    from ..tokens.recipe import Recipe
+    from ..tokens.source import Source
+
+log = logging.getLogger(__name__)
+
+SPLITS = ("train", "validation")
+
+_FEW_ROWS = 16
+_MOST_DOUBTFUL_FILES = 16
+
+
+class SourceSize(NamedTuple):
+    """Of the opened files of a source's `paths`, before anything is held out."""
+
+    num_files: int
+    num_tokens: int
+
+
+class Corpus(NamedTuple):
+    """One split."""
+
+    documents: list[Documents]  # of each source
+    sizes: list[SourceSize]
+    num_retries: int  # of local files, while they were opened
+
+    @property
+    def spans(self) -> list[Span]:
+        return [span for documents in self.documents for span in documents.spans]
+
+
+class _Divided(NamedTuple):
+    training: list[Span]
+    validation: list[Span]
+    ends: list[DocumentEnds] | None  # of the split that is opened, if the source needs them
+    size: SourceSize
+    opened: list[Opened]
+
+
+def open_corpus(recipe: "Recipe", split: str, retry_seconds: float | None) -> Corpus:
+    start_time, stores = time.monotonic(), stores_for(recipe.allow, retry_seconds)
+    sources = [SourceFiles(s, recipe.delimiters, stores, recipe.allow) for s in recipe.sources]
+    lists = in_parallel(lambda files: _lists(files, split), sources)
+    # In one go over all sources, because a few large ones may have most of the files.
+    wanted = [
+        (files, listed)
+        for files, (training, held_out) in zip(sources, lists, strict=True)
+        for listed in training + held_out
+    ]
+    opened = iter(in_parallel(lambda job: job[0].open(job[1]), wanted, is_slow=stores.are_slow))
+    jobs = [
+        (files, [next(opened) for _ in training], [next(opened) for _ in held_out])
+        for files, (training, held_out) in zip(sources, lists, strict=True)
+    ]
+    training, validation, ends, sizes, used = zip(
+        *in_parallel(lambda job: _divide(recipe, *job, split), jobs), strict=True
+    )
+    tokenizers = ((own.file, own.tokenizer) for own in itertools.chain(*used))
+    compare_tokenizers(tokenizers, unless_allowed(recipe.allow))
+    _check_delimiters(sources, used)
+    _refuse_overlap(recipe, training, validation)
+    indices, documents = itertools.count(), []
+    chosen = training if split == "train" else validation
+    for source, spans, own_ends in zip(recipe.sources, chosen, ends, strict=True):
+        numbered = [span._replace(file_index=next(indices)) for span in spans]
+        documents.append(Documents(recipe, source, numbered, own_ends))
+    _log_opened(split, documents, time.monotonic() - start_time)
+    return Corpus(documents, list(sizes), stores.num_local_retries)
+
+
+def _lists(files: SourceFiles, split: str) -> tuple[list[Listed], list[Listed]]:
+    """The files of `paths` that must all be opened, and those of `validation_paths`."""
+    needs_all = split == "train" or files.source.validation_fraction
+    return files.training() if needs_all else [], files.held_out()
+
+
+def _last_files(files: SourceFiles) -> list[Opened]:
+    """Opens files from the end, twice as many each time, until they hold `validation_tokens`."""
+    listed, opened = files.training(), list[Opened]()
+    while listed and sum(own.file.num_tokens for own in opened) < files.source.validation_tokens:
+        count = max(1, len(opened))
+        opened[:0] = files.without_blanks(in_parallel(files.open, listed[-count:]))
+        del listed[-count:]
+    return opened
+
+
+def _divide(
+    recipe: "Recipe", files: SourceFiles, opened: list[Opened], held_out: list[Opened], split: str
+) -> _Divided:
+    source = files.source
+    opened, held_out = files.without_blanks(opened), files.without_blanks(held_out)
+    if split == "train":
+        file_sets.refuse_unused_dtype([own.file for own in opened + held_out], source.dtype)
+    elif source.validation_tokens:
+        opened = _last_files(files)
+    for group in (opened, held_out):
+        files.check_tokens(group)
+        files.check_set(group)
+        files.check_chats(group)
+    total = sum(own.file.num_tokens for own in opened)
+    left_to_train = total - _tokens_held_out(source, total)
+    training, validation = [], [Span(file, 0, file.num_tokens, mask) for file, mask, *_ in held_out]
+    for file, mask, *_ in opened:
+        cut = min(file.num_tokens, left_to_train)
+        left_to_train -= cut
+        if source.is_packed and 0 < cut < file.num_tokens:  # no document is in both splits
+            wanted, cut = cut, _ends_of(files, [file])[0].last_at_most(cut)
+            _refuse_large_holdout(recipe, source, _tokens_held_out(source, total), wanted - cut)
+        if cut > 0 or file.num_tokens == 0:
+            training.append(Span(file, 0, cut, mask))
+        if cut < file.num_tokens:
+            validation.append(Span(file, cut, file.num_tokens - cut, mask))
+    spans = training if split == "train" else validation
+    ends = _ends_of(files, [span.file for span in spans]) if source.needs_ends else None
+    return _Divided(training, validation, ends, SourceSize(len(opened), total), opened + held_out)
+
+
+def _check_delimiters(sources: list[SourceFiles], opened: Sequence[list[Opened]]) -> None:
+    """Nearly every sound file ends or starts with the delimiter, so few indexes need a look."""
+    found = ((files, files.doubtful_file(own)) for files, own in zip(sources, opened, strict=True))
+    jobs = [(files, file) for files, file in found if file]
+    jobs.sort(key=lambda job: -job[1].num_tokens)
+    in_parallel(lambda job: job[0].check_delimiter(job[1]), jobs[:_MOST_DOUBTFUL_FILES])
+
+
+def _refuse_large_holdout(recipe: "Recipe", source: "Source", asked: int, excess: int) -> None:
+    if excess > max(asked, _FEW_ROWS * recipe.seq_len) and "large_holdout" not in recipe.allow:
+        raise RecipeError(
+            f"Source {source.name!r} would hold out {asked + excess:,} tokens, not {asked:,}, "
+            "because no document is divided and one is that long. Check eot_token_id and "
+            f"bos_token_id, or use validation_paths. {way_round('large_holdout')}"
+        )
+
+
+def _ends_of(files: SourceFiles, of: list[TokenFile]) -> list[DocumentEnds]:
+    source = files.source
+    purpose = f'packing="{source.packing}"' if source.is_packed else 'boundaries="index"'
+    return files.document_ends(of, purpose)
+
+
+def _tokens_held_out(source: "Source", num_tokens: int) -> int:
+    """How many of the `num_tokens` in a source's `paths` are for validation."""
+    if source.validation_tokens > num_tokens:
+        raise RecipeError(
+            f"Source {source.name!r} has {num_tokens:,} tokens, fewer than its validation_tokens "
+            f"of {source.validation_tokens:,}. Hold out fewer."
+        )
+    return source.validation_tokens or math.floor(
+        Fraction(str(source.validation_fraction)) * num_tokens
+    )
+
+
+def _log_opened(split: str, documents: list[Documents], seconds: float) -> None:
+    num_files = sum(len(own.spans) for own in documents)
+    log.info("Opened %d files of the %s split in %.1f s.", num_files, split, seconds)
+    for source, own in ((own.source, own.spans) for own in documents):
+        if own and log.isEnabledFor(logging.INFO):
+            log.info(
+                "Source %r has %d tokens in %d files from %s on, %d of them with a loss mask.",
+                source.name,
+                sum(span.num_tokens for span in own),
+                len(own),
+                own[0].file.path,
+                sum(span.mask is not None for span in own),
+            )
+
+
+def _refuse_overlap(
+    recipe: "Recipe", training: Sequence[list[Span]], validation: Sequence[list[Span]]
+) -> None:
+    if not any(validation):
+        return
+    trained, held_out = (_by_path(recipe, split) for split in (training, validation))
+    files = [span.file for span in itertools.chain(*training, *validation)]
+    pairs = [(span.file, span.file) for span in itertools.chain(*validation)]
+    for group in () if "same_tokens" in recipe.allow else file_sets.same_starts(files):
+        if any(os.fspath(file) in held_out for file in group):
+            pairs += file_sets.copies(group)
+    for first, second in pairs:
+        one, other = os.fspath(first), os.fspath(second)
+        for (name, span), (holder, held) in (
+            *itertools.product(trained.get(one, ()), held_out.get(other, ())),
+            *itertools.product(trained.get(other, ()), held_out.get(one, ())),
+        ):
+            if held.first_token < min(span.num_tokens, first.num_tokens):
+                fault = (
+                    f"Source {name!r} trains on tokens of {span.file.path} that source "
+                    f"{holder!r} holds out for validation"
+                )
+                cure = f"Narrow the paths of {name!r}."
+                if first is not second:
+                    fault += f": {file_sets.in_words(first, second)}"
+                    cure += f" {way_round('same_tokens')}"
+                raise RecipeError(f"{fault}. {cure}")
+
+
+def _by_path(recipe: "Recipe", split: Sequence[list[Span]]) -> dict[str, list[tuple[str, Span]]]:
+    """Each span with the name of its source."""
+    found: dict[str, list[tuple[str, Span]]] = {}
+    for source, spans in zip(recipe.sources, split, strict=True):
+        for span in spans:
+            found.setdefault(os.fspath(span.file), []).append((source.name, span))
+    return found

@@ -1,0 +1,1 @@
+"""The two loaders, and the loop and the prefetching that they share."""

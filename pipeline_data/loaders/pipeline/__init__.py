@@ -1,0 +1,1 @@
+"""`PipelineLoader`: the steps of a token stream."""

@@ -1,0 +1,1 @@
+"""`TransposedLoader`: the micro-batches of any iterable."""

@@ -1,1 +1,0 @@
-"""Loaders that share the reading among the ranks of a pipeline."""

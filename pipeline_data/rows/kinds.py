@@ -1,0 +1,177 @@
+"""What a kind of row is, and how the rows of a step are found in one call for each kind."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..corpus.documents import Documents, Piece
+from ..order.balance import Costs
+from ..order.schedule import Draws, Numbers
+from ..storage.ranges import ReadOptions
+from .plan import Plan, merge, plan_of_segments
+
+if TYPE_CHECKING:
+    from ..tokens.source import Source
+
+KINDS: dict[str, type["Rows"]] = {}  # by the name that `Source` takes as its `packing`
+
+
+class PackStats(NamedTuple):
+    """Of some rows. A document counts with its last token. csrc/packing.pxi has the same."""
+
+    rows: float
+    tokens: float
+    documents: float = 0
+    overlong: float = 0  # documents that are longer than a row
+    cut: float = 0  # other documents that are not in one piece
+
+
+class Finder:
+    """Finds the rows of some sources that have one `seq_len`, through `Rows.pieces`.
+
+    A subclass does the same in one native call for all its sources. With a call for each source, a
+    step over a thousand sources would spend longer calling than reading.
+    """
+
+    max_requests = 0  # that the stores of its indexes take at once, if they are remote
+
+    def __init__(self, rows: Mapping[int, "Rows"]) -> None:
+        """`rows` are by the source's index."""
+        self.rows, self.seq_len = rows, next(iter(rows.values())).seq_len
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.rows,)
+
+    def plan(self, draws: Draws, options: ReadOptions) -> Plan:
+        return self.plan_with_costs(draws, options)[0]
+
+    def plan_with_costs(self, draws: Draws, options: ReadOptions) -> tuple[Plan, Costs]:
+        """A row's cost of attention is the sum of its segments' squared lengths."""
+        wanted = enumerate(zip(*(numbers.tolist() for numbers in draws), strict=True))
+        found = [(row, *piece) for row, (s, *at) in wanted for piece in self.rows[s].pieces(*at)]
+        pieces = np.array(found, np.int64).reshape(-1, 4).T.copy()
+        return plan_of_segments(draws, *pieces, seq_len=self.seq_len)
+
+
+class Rows:
+    """The rows of one source at one `seq_len`, numbered from 0 in each pass.
+
+    A subclass with a `packing` is a kind of row, which `Source(..., packing=...)` chooses. It needs
+    `num_rows`, and either `pieces` or a `finder` of its own.
+
+    Attributes:
+        unit: How many consecutive tokens stay together when the source is shuffled. With 8,192 and
+            a `seq_len` of 2,048, four rows move as one.
+    """
+
+    packing: ClassVar[str]
+    noun = "rows"  # what messages call them
+
+    def __init_subclass__(cls) -> None:
+        if "packing" in vars(cls):
+            KINDS[cls.packing] = cls
+
+    def __init__(self, documents: Documents, seq_len: int, earlier_unit: int | None) -> None:
+        """It must be quick, and refuse nothing: the source may never be drawn at this length."""
+        self.documents, self.source, self.recipe = documents, documents.source, documents.recipe
+        self.seq_len = self.unit = seq_len
+
+    @property
+    def num_rows(self) -> int:
+        """In each pass."""
+        raise NotImplementedError
+
+    def pieces(self, pass_index: int, number: int) -> Sequence[Piece]:
+        """Of one row. Each is a segment, and what they leave of the row is padding."""
+        raise NotImplementedError
+
+    @property
+    def finder(self) -> type[Finder]:
+        return Finder
+
+    def check(self) -> None:
+        """Raises a `RecipeError` if the source cannot be drawn at this length."""
+
+    def why_empty(self) -> str:
+        """With a cure, if it has no row."""
+        return f"no document of at most {self.seq_len:,} tokens is left. Add files, raise seq_len"
+
+    @property
+    def num_tail_tokens(self) -> int:
+        """Those that are left over at the ends of files."""
+        return 0
+
+    def stats(self, numbers: NDArray[np.int64], options: ReadOptions) -> PackStats:
+        """Estimated from these rows, which lie all over the source."""
+        plan = self.finder({0: self}).plan(draws_of(0, numbers), options)
+        return PackStats(len(numbers), int(np.minimum(plan.length, self.seq_len).sum()))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """All that decides the rows, but `seq_len`. A resumed run must have the same."""
+        found = options_of(self.source) | self.documents.fingerprint()
+        if self.source.is_packed:
+            found.pop("boundaries", None)  # which has no effect then
+        return found if self.unit == self.seq_len else found | {"max_seq_len": self.unit}
+
+
+def options_of(source: "Source") -> dict[str, Any]:
+    """Those that differ from their defaults, unless their field says that states need not know."""
+    return {
+        field.name: getattr(source, field.name)
+        for field in dataclasses.fields(source)
+        if field.metadata.get("in_state", True) and getattr(source, field.name) != field.default
+    }
+
+
+def draws_of(source: int, numbers: Numbers, pass_index: int = 0) -> Draws:
+    return np.full(len(numbers), source), np.full(len(numbers), pass_index), numbers
+
+
+def finder_of(rows: Mapping[int, Rows], *, pads: bool) -> Finder:
+    """`pads` says that a step may have rows of padding, whose source is -1."""
+    finders = {own.finder for own in rows.values()}
+    return finders.pop()(rows) if len(finders) == 1 and not pads else _Combined(rows)
+
+
+class _Combined(Finder):
+    """Each row goes to the finder of its source."""
+
+    def __init__(self, rows: Mapping[int, Rows]) -> None:
+        super().__init__(rows)
+        by_class: dict[type[Finder], dict[int, Rows]] = {}
+        for source, own in rows.items():
+            by_class.setdefault(own.finder, {})[source] = own
+        finders = [finder(own) for finder, own in by_class.items()]
+        self._finder_of: dict[int, Finder] = {s: f for f in finders for s in f.rows}
+        self._finder_of[-1] = _Padding(rows)
+        self.max_requests = max(finder.max_requests for finder in finders)
+
+    def plan(self, draws: Draws, options: ReadOptions) -> Plan:
+        shares = [(rows, finder.plan(own, options)) for finder, rows, own in self._shares(draws)]
+        return merge(shares, self.seq_len)
+
+    def plan_with_costs(self, draws: Draws, options: ReadOptions) -> tuple[Plan, Costs]:
+        shares, costs = [], np.empty(len(draws[0]), np.int64)
+        for finder, rows, own in self._shares(draws):
+            plan, costs[rows] = finder.plan_with_costs(own, options)
+            shares.append((rows, plan))
+        return merge(shares, self.seq_len), costs
+
+    def _shares(self, draws: Draws) -> list[tuple[Finder, list[int], Draws]]:
+        rows_of: dict[Finder, list[int]] = {}
+        for row, source in enumerate(draws[0].tolist()):
+            rows_of.setdefault(self._finder_of[source], []).append(row)
+        if len(rows_of) < 2:
+            return [(*rows_of.popitem(), draws) if rows_of else (self._finder_of[-1], [], draws)]
+        table = np.array(draws)
+        return [(finder, rows, tuple(table.take(rows, axis=1))) for finder, rows in rows_of.items()]
+
+
+class _Padding(Finder):
+    """Rows without a piece, which are one segment and have no target."""
+
+    def plan_with_costs(self, draws: Draws, options: ReadOptions) -> tuple[Plan, Costs]:
+        return plan_of_segments(draws, *np.empty((4, 0), np.int64), seq_len=self.seq_len)
