@@ -45,7 +45,7 @@ def use_instruction_set(str name not None):
 
 
 cdef inline int64_t find_delimiter(
-    const token_t* marks, int64_t start, int64_t stop, int64_t delimiter
+    const token_t* tokens, int64_t start, int64_t stop, int64_t delimiter
 ) noexcept nogil:
     """The first index that holds `delimiter`, or `stop`. Compilers vectorize the inner loop."""
     cdef token_t found, wanted = <token_t>delimiter
@@ -55,11 +55,11 @@ cdef inline int64_t find_delimiter(
     while start + SCAN_BLOCK <= stop:
         found = 0
         for i in range(SCAN_BLOCK):
-            found += marks[start + i] == wanted
+            found += tokens[start + i] == wanted
         if found:
             break
         start += SCAN_BLOCK
-    while start < stop and marks[start] != wanted:
+    while start < stop and tokens[start] != wanted:
         start += 1
     return start
 

@@ -37,3 +37,23 @@ cdef inline int64_t next_bit(const uint8_t* plane, int64_t start, int64_t seq_le
                 break
             start += 64
     return start
+
+
+cdef inline void set_bit(uint8_t* plane, int64_t position) noexcept nogil:
+    plane[position >> 3] |= 1 << (position & 7)
+
+
+cdef inline void mark_one_segment(uint8_t* marks, int64_t seq_len) noexcept nogil:
+    """Marks by which the row is one segment, whatever delimiters it has."""
+    memset(marks, 0, marks_bytes(seq_len))
+    marks[marks_bytes(seq_len) - 1] = True
+
+
+cdef void set_bits(uint8_t* plane, int64_t start, int64_t stop) noexcept nogil:
+    while start < stop:
+        if start & 7 == 0 and start + 8 <= stop:
+            memset(plane + (start >> 3), 0xFF, (stop - start) >> 3)
+            start += (stop - start) & ~7
+        else:
+            set_bit(plane, start)
+            start += 1

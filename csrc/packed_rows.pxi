@@ -12,16 +12,6 @@ cdef struct Groups:  # some that follow each other in a file, and are alike. See
     int64_t multiple
 
 
-cdef void set_bits(uint8_t* plane, int64_t start, int64_t stop) noexcept nogil:
-    while start < stop:
-        if start & 7 == 0 and start + 8 <= stop:
-            memset(plane + (start >> 3), 0xFF, (stop - start) >> 3)
-            start += (stop - start) & ~7
-        else:
-            set_bit(plane, start)
-            start += 1
-
-
 cdef int64_t lay_out_row(
     Placed* pieces, int64_t count, int64_t seq_len, int32_t multiple, uint8_t* marks
 ) noexcept nogil:
@@ -31,7 +21,7 @@ cdef int64_t lay_out_row(
     """
     cdef int64_t i, size, column = 0, cost = 0
     cdef uint8_t* no_target = marks + plane_bytes(seq_len)
-    clear_marks(marks, seq_len)
+    mark_one_segment(marks, seq_len)
     for i in range(count):
         pieces[i].column, size = column, rounded_up(min(pieces[i].length, seq_len), multiple)
         if pieces[i].length <= seq_len:

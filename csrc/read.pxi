@@ -37,7 +37,7 @@ cdef struct Share:  # one thread's rows of a job
     uint8_t* mask  # room for the mask of a row's tokens
     bint has_mask
 
-cdef struct Place:  # of a piece's tokens, or of its mask
+cdef struct Extent:  # of a piece's tokens, or of its mask
     File* file
     const char* fetched
     int64_t length  # in tokens
@@ -45,22 +45,22 @@ cdef struct Place:  # of a piece's tokens, or of its mask
     int64_t num_bytes
 
 
-cdef inline bint find_place(
-    const Job* job, Py_ssize_t piece, bint of_mask, Place* place
+cdef inline bint find_extent(
+    const Job* job, Py_ssize_t piece, bint of_mask, Extent* extent
 ) noexcept nogil:
     """False if the piece does not lie within a file, or has no mask."""
     cdef int64_t index = job.file_of_piece[piece]
     cdef int64_t token = job.offset_of_piece[piece]
-    place.length = job.length_of_piece[piece]
-    if not 0 <= index < job.num_files or place.length < 0:
+    extent.length = job.length_of_piece[piece]
+    if not 0 <= index < job.num_files or extent.length < 0:
         return False
     cdef File* file = job.files[index].mask if of_mask else &job.files[index]
-    if not file or not 0 <= token <= file.num_tokens - place.length:
+    if not file or not 0 <= token <= file.num_tokens - extent.length:
         return False
-    place.file = file
-    place.fetched = job.fetched[2 * piece + of_mask] if job.fetched else NULL
-    place.offset_bytes = file.header_bytes + token * file.item_bytes
-    place.num_bytes = place.length * file.item_bytes
+    extent.file = file
+    extent.fetched = job.fetched[2 * piece + of_mask] if job.fetched else NULL
+    extent.offset_bytes = file.header_bytes + token * file.item_bytes
+    extent.num_bytes = extent.length * file.item_bytes
     return True
 
 
@@ -82,56 +82,56 @@ cdef void hint_pieces_ahead(Share* share) noexcept nogil:
     """
     cdef const Job* job = share.job
     cdef Py_ssize_t piece, most = min(<int>MAX_HINTS, ring_size // 8)
-    cdef Place place
+    cdef Extent extent
     cdef int descriptor, of_mask
     share.hinted_stop = min(first_piece_of(job, share.stop), share.piece + 1 + most)
     for piece in range(share.piece, share.hinted_stop):
         for of_mask in range(2):
-            if not find_place(job, piece, of_mask, &place):
+            if not find_extent(job, piece, of_mask, &extent):
                 continue
-            if acquire(place.file, &descriptor) == OK:
-                expect_read(descriptor, place.num_bytes, place.offset_bytes)
-                release(place.file, descriptor)
+            if acquire(extent.file, &descriptor) == OK:
+                expect_read(descriptor, extent.num_bytes, extent.offset_bytes)
+                release(extent.file, descriptor)
 
 
-cdef int read_place(Share* share, const Place* place, void* to) noexcept nogil:
+cdef int read_extent(Share* share, const Extent* extent, void* to) noexcept nogil:
     cdef int descriptor
-    share.file = place.file
-    if place.fetched:
-        memcpy(to, place.fetched, place.num_bytes)
+    share.file = extent.file
+    if extent.fetched:
+        memcpy(to, extent.fetched, extent.num_bytes)
         return OK
-    cdef int outcome = acquire(place.file, &descriptor)
+    cdef int outcome = acquire(extent.file, &descriptor)
     if outcome != OK:
         return outcome
     # A hint costs a system call even for cached data, so hints start at the first miss.
-    if share.piece < share.hinted_stop or place.file.is_in_memory:
-        outcome = read_fully(descriptor, to, place.num_bytes, place.offset_bytes)
-    elif read_if_cached(descriptor, to, place.num_bytes, place.offset_bytes):
+    if share.piece < share.hinted_stop or extent.file.is_in_memory:
+        outcome = read_fully(descriptor, to, extent.num_bytes, extent.offset_bytes)
+    elif read_if_cached(descriptor, to, extent.num_bytes, extent.offset_bytes):
         outcome = OK
     elif share.stops_at_miss:
         outcome = NOT_CACHED
     else:
         hint_pieces_ahead(share)
-        outcome = read_fully(descriptor, to, place.num_bytes, place.offset_bytes)
-    release(place.file, descriptor)
+        outcome = read_fully(descriptor, to, extent.num_bytes, extent.offset_bytes)
+    release(extent.file, descriptor)
     return outcome
 
 
 cdef int read_mask(Share* share, int64_t column) noexcept nogil:
     cdef uint8_t* values = share.mask + column
-    cdef Place place
-    if not find_place(share.job, share.piece, True, &place):
+    cdef Extent extent
+    if not find_extent(share.job, share.piece, True, &extent):
         return BAD_PLACE
     if not share.has_mask:
         memset(share.mask, 1, share.job.seq_len + 8)
         share.has_mask = True
-    cdef bint has_labels = place.file.item_bytes > 1
-    cdef int outcome = read_place(share, &place, share.items if has_labels else <void*>values)
+    cdef bint has_labels = extent.file.item_bytes > 1
+    cdef int outcome = read_extent(share, &extent, share.items if has_labels else <void*>values)
     if outcome != OK:
         return outcome
     if has_labels:
-        labels_to_mask(<uint8_t*>share.items, place.file.item_bytes, place.length, values)
-    share.bad_index = first_bad_mask_value(values, place.length)
+        labels_to_mask(<uint8_t*>share.items, extent.file.item_bytes, extent.length, values)
+    share.bad_index = first_bad_mask_value(values, extent.length)
     return OK if share.bad_index < 0 else BAD_MASK
 
 
@@ -151,37 +151,37 @@ cdef int read_row(Share* share, uint8_t* tokens) noexcept nogil:
     cdef const Job* job = share.job
     cdef int64_t column, filled = 0, room = job.seq_len + 1
     cdef uint8_t* to
-    cdef Place place
+    cdef Extent extent
     cdef void* items
     cdef bint is_window, is_finished = False
     cdef int outcome
     share.has_mask = False
     while share.piece < job.num_pieces and job.row_of_piece[share.piece] == share.row:
         column = job.column_of_piece[share.piece] if job.column_of_piece else filled
-        if not find_place(job, share.piece, False, &place):
+        if not find_extent(job, share.piece, False, &extent):
             return BAD_PLACE
-        if not filled <= column <= room - place.length:
+        if not filled <= column <= room - extent.length:
             return BAD_PLACE
         if column > filled:
             memset(tokens + filled * job.width, 0, (column - filled) * job.width)
         to = tokens + column * job.width
-        items = to if place.file.item_bytes == job.width else share.items
-        outcome = read_mask(share, column) if place.file.mask else OK
+        items = to if extent.file.item_bytes == job.width else share.items
+        outcome = read_mask(share, column) if extent.file.mask else OK
         if outcome == OK:
-            outcome = read_place(share, &place, items)
+            outcome = read_extent(share, &extent, items)
         if outcome != OK:
             return outcome
         # The fast case is a whole window. Assembly finds its largest id on the way, which saves
         # the pass that `convert` makes to check the ids.
-        is_window = place.length == room and items == tokens and not place.file.is_swapped
+        is_window = extent.length == room and items == tokens and not extent.file.is_swapped
         is_finished = (
-            is_window and job.first_row and finish_row(share, tokens) < place.file.id_limit
+            is_window and job.first_row and finish_row(share, tokens) < extent.file.id_limit
         )
         if not is_finished:
-            share.bad_index = convert(place.file, items, place.length, to, job.width)
+            share.bad_index = convert(extent.file, items, extent.length, to, job.width)
             if share.bad_index >= 0:
                 return BAD_ID
-        filled = column + place.length
+        filled = column + extent.length
         share.piece += 1
     if not is_finished:
         memset(tokens + filled * job.width, 0, (room - filled) * job.width)
@@ -244,21 +244,21 @@ cdef void check_files_read(Share* whole) noexcept nogil:
     cdef const File* checked[CHECKED_FILES]
     cdef const Job* job = whole.job
     cdef Py_ssize_t piece, slot
-    cdef Place place
+    cdef Extent extent
     cdef int descriptor, of_mask
     memset(checked, 0, sizeof(checked))
     for piece in range(job.num_pieces):
         for of_mask in range(2):
-            if not find_place(job, piece, of_mask, &place) or not place.file.path:
+            if not find_extent(job, piece, of_mask, &extent) or not extent.file.path:
                 continue
-            slot = (place.file - job.files) % CHECKED_FILES
-            if checked[slot] == place.file:
+            slot = (extent.file - job.files) % CHECKED_FILES
+            if checked[slot] == extent.file:
                 continue
-            checked[slot] = whole.file = place.file
-            whole.outcome = acquire(place.file, &descriptor)
+            checked[slot] = whole.file = extent.file
+            whole.outcome = acquire(extent.file, &descriptor)
             if whole.outcome == OK:
-                whole.outcome = check_untouched(place.file, descriptor)
-                release(place.file, descriptor)
+                whole.outcome = check_untouched(extent.file, descriptor)
+                release(extent.file, descriptor)
             if whole.outcome != OK:
                 whole.piece = piece
                 return

@@ -93,15 +93,15 @@ cdef bint are_rising_rows(const Job* job, Py_ssize_t num_rows) noexcept:
 
 
 cdef const char** pointers_to_fetched(const Job* job, dict fetched) except NULL:
-    cdef Place place
+    cdef Extent extent
     cdef Py_ssize_t i
     cdef const char** pointers = <const char**>calloc(2 * job.num_pieces + 1, sizeof(char*))
     if not pointers:
         raise MemoryError()
     for i in range(2 * job.num_pieces):
-        if find_place(job, i // 2, i % 2, &place):
+        if find_extent(job, i // 2, i % 2, &extent):
             pointers[i] = fetched_bytes(
-                fetched, Range(place.file - job.files, place.offset_bytes, place.num_bytes)
+                fetched, Range(extent.file - job.files, extent.offset_bytes, extent.num_bytes)
             )
     return pointers
 

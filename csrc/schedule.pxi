@@ -86,7 +86,8 @@ cdef class Schedule:
             require(interval.batch_size > 0, "a step must have a row")
             self.tables += [nodes, leaves]
             interval.nodes, interval.root = <const Node*>nodes.view.buf, nodes.view.shape[0] - 1
-            interval.leaves, interval.num_leaves = <const Leaf*>leaves.view.buf, leaves.view.shape[0]
+            interval.leaves = <const Leaf*>leaves.view.buf
+            interval.num_leaves = leaves.view.shape[0]
             self.num_intervals += 1
 
     def __dealloc__(self):

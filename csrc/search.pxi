@@ -68,20 +68,10 @@ cdef void search_in_threads(Worker whole, int num_threads, bint cached_first) no
     run_in_threads(do_tasks, workers, sizeof(Worker), num_threads)
 
 
-cdef inline void set_bit(uint8_t* plane, int64_t position) noexcept nogil:
-    plane[position >> 3] |= 1 << (position & 7)
-
-
-cdef inline void clear_marks(uint8_t* marks, int64_t seq_len) noexcept nogil:
-    """They then say that the row is one segment, whatever delimiters it has."""
-    memset(marks, 0, marks_bytes(seq_len))
-    marks[marks_bytes(seq_len) - 1] = True
-
-
 cdef int mark_window(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
     cdef int64_t i, end, start = 0, seq_len = worker.packer.seq_len
     if task.marks:
-        clear_marks(task.marks, seq_len)
+        mark_one_segment(task.marks, seq_len)
     for i in range(1, bounds.count):
         end = min(bounds.values[i] - task.group.start, seq_len)
         task.cost += (end - start) * (end - start)

@@ -62,7 +62,9 @@ class Exchange:
         self._servers: set[int] = set()
         self.traffic: dict[str, int] = {}  # the bytes of the last round
         with connecting(store, self._rank, self._size, patience) as self._group:
-            greetings = self.share(_GREETING, [np.array([serves], np.uint8)] * self._size) or []
+            greetings = (
+                self.send_and_receive(_GREETING, [np.array([serves], np.uint8)] * self._size) or []
+            )
         self._servers = {peer for peer in self._peers if greetings[peer][0]}
         # A background thread waits for a header without a limit, because the sender's trainer may
         # be evaluating for an hour. The timeout then applies to this rank's trainer instead.
@@ -85,7 +87,7 @@ class Exchange:
             self._round(step, status, [data] * self._size)
             raise
 
-    def share(self, step: int, parts: Sequence[Bytes] | None) -> list[Bytes] | None:
+    def send_and_receive(self, step: int, parts: Sequence[Bytes] | None) -> list[Bytes] | None:
         """Send `parts[r]` to each rank `r`, and return what each rank has for this one.
 
         A rank that has run out of data passes None, and then all ranks get None.

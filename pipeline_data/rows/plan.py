@@ -12,7 +12,7 @@ from ..order.schedule import Draws, Numbers
 
 # A row's marks: where its segments end and which positions have no target, as bits.
 #
-# A plain window needs none, because its delimiters say both. csrc/marks.pxi reads this layout.
+# A plain window needs none, because its delimiters say both. csrc/marks.pxi has their layout.
 
 Marks = NDArray[np.uint8]  # [rows, marks_bytes(seq_len)]
 

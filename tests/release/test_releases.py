@@ -21,7 +21,7 @@ BROKEN = {
     "TokenFile": ["KEYWORD_ONLY ignore_loss_mask=False"],
 }
 # Attributes that a record lists, but whose release said that they were for the package's own use.
-OWN_USE = {"TokenStream": ["parts"]}
+OWN_USE = {"TokenStream": ["parts"], "TokenFile": ["stored"]}
 
 
 def each_of(section):

@@ -219,7 +219,8 @@ def _untargeted(job: _Job, mask: Mask, ends: DocumentEnds | None, seq_len: int) 
         num_documents += int(np.count_nonzero(lengths))
         for end, length in zip(block[lengths > seq_len], lengths[lengths > seq_len], strict=True):
             is_target = mask.read(int(end - length), int(length))
-            num_lost += bool(is_target[seq_len:].any() and not is_target[1:seq_len].any())
+            # The token after the cut is still the row's last target.
+            num_lost += bool(is_target[1:].any() and not is_target[1 : seq_len + 1].any())
         start = int(block[-1]) if len(block) else start
     message = (
         f"{num_lost:,} of {num_documents:,} documents in {job.file.path} lose all their targets "

@@ -161,7 +161,7 @@ class PipelineLoader(Loader):
         )
         super().__init__(self._loop)
         if self._steps_from(self.start_step):
-            self._reader.share(stream.batch_size(last_step))
+            self._reader.row_share(stream.batch_size(last_step))
 
     @property
     def stats(self) -> dict[str, float]:
@@ -181,7 +181,7 @@ class PipelineLoader(Loader):
         The first `next` waits until all other ranks have come to theirs. Earlier iterators of this
         loader raise from now on.
         """
-        iteration = self._begin(Iteration(Mode.STEPS))
+        iteration = self._take_over(Iteration(Mode.STEPS))
         batches = self._batches(iteration)
         iteration.iterator = weakref.ref(batches)
         return batches
@@ -201,7 +201,7 @@ class PipelineLoader(Loader):
         """
         if not (per_step is None or callable(per_step)):
             per_step = _checks.integer("per_step", per_step, 1)
-        iteration = self._begin(
+        iteration = self._take_over(
             Iteration(Mode.MICRO_BATCHES, per_step, _checks.flag("repeat", repeat))
         )
         micro_batches = _Calls(self._next_micro_batch, itertools.repeat(iteration))
@@ -215,7 +215,7 @@ class PipelineLoader(Loader):
         In the background, this rank reads its share of each step for the other PP ranks, at their
         pace. Pass the `repeat` that they pass to `micro_batches`.
         """
-        self._begin(Iteration(Mode.SERVING, repeats=_checks.flag("repeat", repeat)))
+        self._take_over(Iteration(Mode.SERVING, repeats=_checks.flag("repeat", repeat)))
         self._start()
 
     def state_dict(self) -> dict[str, Any]:
@@ -250,7 +250,7 @@ class PipelineLoader(Loader):
         elif self._iteration.mode is not Mode.STEPS and self._loop.state.stage is Stage.LOADED:
             self._start()  # now, because other ranks may ask for a batch before this one does
 
-    def _begin(self, iteration: Iteration) -> Iteration:
+    def _take_over(self, iteration: Iteration) -> Iteration:
         loop = self._loop
         loop.check_usable()
         stage, step = loop.state[:2]
@@ -318,7 +318,7 @@ class PipelineLoader(Loader):
         again = self._steps_from(self.start_step) if iteration.repeats else range(0)
         claims: dict[str, str] = {}
         for step in self._changes(left) + self._changes(again):
-            self._reader.share(self.stream.batch_size(step))
+            self._reader.row_share(self.stream.batch_size(step))
             self._reader.maker_for(self.stream.seq_len_at(step))
             if self.balance:
                 digest = self._reader.open_ends(step)

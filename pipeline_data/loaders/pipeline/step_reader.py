@@ -61,7 +61,7 @@ class StepReader:
         remote = ["requests", "bytes_fetched"] if self.stream.max_requests else []
         return ["bytes_read", "retries", *remote, *costs, *self._sample_counters]
 
-    def share(self, batch_size: int) -> RowShare:
+    def row_share(self, batch_size: int) -> RowShare:
         """Without `balance`. It raises a `RecipeError` if the layout does not divide the batch."""
         if batch_size not in self._shares:
             self._shares[batch_size] = row_share(self.settings, batch_size, self.micro_batch_size)
@@ -99,14 +99,17 @@ class StepReader:
 
     def _steps_ahead(self, max_requests: int, step: int) -> int:
         """Enough to keep twice as many requests waiting as may be in flight, if memory allows."""
-        num_rows = max(1, len(self.share(self.stream.batch_size(step)).own_rows))
+        num_rows = max(1, len(self.row_share(self.stream.batch_size(step)).own_rows))
         wanted = min(max(2 * max_requests // num_rows + 1, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
         step_bytes = num_rows * self.stream.reader_at(step).row_bytes
         return min(wanted, max(2, _MOST_BYTES_AHEAD // step_bytes))
 
     def _begin(self, step: int) -> Begun:
         stream, counts = self.stream, Counter[str]()
-        share, options = self.share(stream.batch_size(step)), ReadOptions(self.read_threads, counts)
+        share, options = (
+            self.row_share(stream.batch_size(step)),
+            ReadOptions(self.read_threads, counts),
+        )
         if self.balances:
             draws = stream.schedule.draws(step, None)
             plan, costs = stream.finder_at(step).plan_with_costs(draws, options)
@@ -146,11 +149,11 @@ class StepReader:
             sources = plan.source
         else:
             (share, plan, _, counts), received = self._read_and_send(step, begin, exchange)
-            shares = [
+            compact = [
                 (rows, CompactRows.from_bytes(data, len(rows), seq_len, reader.files.width))
                 for rows, data in zip(share.owned, received, strict=True)
             ]
-            assemble(reader.rule, shares, batch, marks)
+            assemble(reader.rule, compact, batch, marks)
             sources, _, _ = schedule.draws(step, share.rows.tolist())
             counts.update(exchange.traffic)
         totals = {**counts, "bytes_read": reader.files.stored_bytes(plan), **self._samples(sources)}
@@ -164,7 +167,7 @@ class StepReader:
         with exchange.reporting_errors(step, of_token_files=True), self._naming_this_rank(step):
             begun = begin()
             own = self.stream.reader_at(step).read(begun.plan, begun.options).to_bytes()
-        return begun, exchange.share(step, [own] * len(begun.share.owned)) or []
+        return begun, exchange.send_and_receive(step, [own] * len(begun.share.owned)) or []
 
     def _samples(self, sources: Numbers) -> dict[str, int]:
         drawn = Counter(sources.tolist())

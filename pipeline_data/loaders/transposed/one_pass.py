@@ -105,7 +105,7 @@ class Pass:
                 return None
             own, snapshot = drawn
             sent = None if own is None else self._serialized(own, ranks)
-        received = exchange.share(step, sent) if exchange else sent
+        received = exchange.send_and_receive(step, sent) if exchange else sent
         if received is None:
             if own is not None and self.feeder:
                 # Let the draw that has begun finish, so that chance does not decide where the

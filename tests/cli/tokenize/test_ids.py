@@ -97,7 +97,7 @@ def test_the_recipe_splits_no_document_however_long(cli):
         TokenStream(replace(Recipe.from_toml("out/recipe.toml"), seq_len=32768))
 
 
-@pytest.mark.parametrize(("seq_len", "num_lost"), [(16, 6), (36, 6), (37, 0)])
+@pytest.mark.parametrize(("seq_len", "num_lost"), [(16, 6), (35, 6), (36, 0)])
 def test_check_counts_the_documents_that_truncating_leaves_without_a_target(cli, seq_len, num_lost):
     ids = list(range(1, 41))
     late, early = [0] * 36 + [1] * 4, [0] * 4 + [1] * 36
