@@ -18,7 +18,7 @@ from libc.stdint cimport (
     uint64_t,
 )
 from libc.stdlib cimport calloc, free, malloc, realloc
-from libc.string cimport memcpy, memmove, memset
+from libc.string cimport memcmp, memcpy, memmove, memset
 
 
 cdef extern from *:
@@ -55,3 +55,5 @@ include "document_ends.pxi"
 include "packing.pxi"
 include "search.pxi"
 include "packed_rows.pxi"
+include "passes.pxi"
+include "texts.pxi"

@@ -34,23 +34,41 @@ cdef int64_t lay_out_row(
 
 cdef int find_packed_row(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
     cdef Packer* packer = &worker.packer
-    cdef int64_t i, start, length, count = 0, seq_len = packer.seq_len
+    cdef int64_t i, count = 0, seq_len = packer.seq_len
+    cdef Piece piece
     cdef int outcome = pack(packer, bounds, &task.group, &task.stats)
     if outcome != OK or not task.marks:
         return outcome
     for i in range(packer.num_pieces):
         if packer.pieces[i].row == task.row:
-            packer.sorted[count] = packer.pieces[i]
+            packer.unsorted[count] = packer.pieces[i]
             count += 1
     task.pieces = <Placed*>malloc((count + 1) * sizeof(Placed))
     if not task.pieces:
         return NO_MEMORY
     for i in range(count):
-        start, length = task.group.start + packer.sorted[i].offset, packer.sorted[i].length
-        length += length == seq_len and not is_bound(bounds, start + seq_len)
-        task.pieces[i] = Placed(start, length, 0)
+        piece = packer.unsorted[i]
+        task.pieces[i] = Placed(piece.offset, length_to_read(bounds, piece, seq_len), 0)
     task.num_pieces = count
     task.cost = lay_out_row(task.pieces, count, seq_len, task.group.multiple, task.marks)
+    return OK
+
+
+cdef int list_group(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
+    """All its pieces, each with its row in the group as the column."""
+    cdef Packer* packer = &worker.packer
+    cdef int64_t i
+    cdef int outcome = pack(packer, bounds, &task.group, &task.stats)
+    if outcome != OK:
+        return outcome
+    task.pieces = <Placed*>malloc((packer.num_pieces + 1) * sizeof(Placed))
+    if not task.pieces:
+        return NO_MEMORY
+    for i in range(packer.num_pieces):
+        task.pieces[i] = Placed(
+            packer.pieces[i].offset, packer.pieces[i].length, packer.pieces[i].row
+        )
+    task.num_pieces = packer.num_pieces
     return OK
 
 
@@ -115,6 +133,12 @@ cdef class GroupTable:
         search.worker.work = find_packed_row
         for i in range(count):
             self.set_up(&search.tasks[i], (<const int64_t*>numbers.view.buf)[i])
+        return search
+
+    def groups_of(self, rows):
+        """A search for all pieces of the group of each of `rows`."""
+        cdef Search search = self.search(rows, None)
+        search.worker.work = list_group
         return search
 
     cdef int set_up(self, Task* task, int64_t row) except -1:

@@ -9,7 +9,7 @@ cdef struct Group:
     int64_t multiple  # a piece takes a multiple of this many columns
 
 cdef struct Piece:
-    int32_t offset  # from the group's start, so it may be negative
+    int64_t offset
     int32_t length
     int32_t row
 
@@ -28,8 +28,8 @@ cdef struct Packer:  # belongs to one thread
     uint64_t* sizes
     uint64_t* words
     int32_t* below  # for each row, the next in its stack, or -1
-    Piece* pieces  # in the order of the file, and afterwards in the order of placing
-    Piece* sorted
+    Piece* pieces  # in the order of placing, and then the parts that were cut off them
+    Piece* unsorted
     int64_t num_pieces
     Buffer memory
 
@@ -38,19 +38,20 @@ cdef inline int64_t rounded_up(int32_t length, int32_t multiple) noexcept nogil:
     return length if multiple == 1 else (length + multiple - 1) // multiple * multiple
 
 
-cdef bint lay_out(Packer* packer, int64_t most_pieces) noexcept nogil:
+cdef bint lay_out(Packer* packer, int64_t most_pieces, int64_t most_unsorted) noexcept nogil:
     """Divide the packer's memory among its arrays. There are never more rows than pieces."""
     cdef int64_t num_sizes = packer.seq_len // 64 + 1, num_words = num_sizes // 64 + 2
     cdef int64_t num_bytes = 8 * (num_sizes + num_words) + 4 * (packer.seq_len + 1)
-    if not reserve(&packer.memory, num_bytes + most_pieces * (4 + 2 * sizeof(Piece)), 1):
+    cdef int64_t piece_bytes = (most_pieces + most_unsorted) * sizeof(Piece)
+    if not reserve(&packer.memory, piece_bytes + num_bytes + 4 * most_pieces, 1):
         return False
-    packer.sizes = <uint64_t*>packer.memory.data
+    packer.pieces = <Piece*>packer.memory.data
+    packer.unsorted = packer.pieces + most_pieces
+    packer.sizes = <uint64_t*>(packer.unsorted + most_unsorted)
     packer.words = packer.sizes + num_sizes
     packer.top = <int32_t*>(packer.words + num_words)
     packer.below = packer.top + packer.seq_len + 1
-    packer.pieces = <Piece*>(packer.below + most_pieces)
-    packer.sorted = packer.pieces + most_pieces
-    memset(packer.memory.data, 0, num_bytes)
+    memset(packer.sizes, 0, num_bytes)
     return True
 
 
@@ -60,7 +61,7 @@ cdef void cut_documents(
     """`groups` of docs/order.md, for one group."""
     cdef int64_t i, start, end, stop, count = 0, tokens = 0, documents = 0
     cdef int64_t seq_len = packer.seq_len, first = group.start, last = group.stop
-    cdef Piece* pieces = packer.pieces
+    cdef Piece* pieces = packer.unsorted
     for i in range(1, bounds.count):
         start, end = bounds.values[i - 1], bounds.values[i]
         documents += start < end <= last
@@ -73,7 +74,7 @@ cdef void cut_documents(
             stop = min(start + seq_len, end)
             if stop > last:
                 break
-            pieces[count] = Piece(<int32_t>(start - first), <int32_t>(stop - start), 0)
+            pieces[count] = Piece(start, <int32_t>(stop - start), 0)
             count += 1
             tokens += stop - start
             start = stop
@@ -83,7 +84,7 @@ cdef void cut_documents(
 cdef void sort_longest_first(Packer* packer) noexcept nogil:
     """A counting sort, so equal lengths stay in the order of the file. It borrows `top`."""
     cdef int32_t* places = packer.top
-    cdef const Piece* pieces = packer.pieces
+    cdef const Piece* pieces = packer.unsorted
     cdef int32_t length, count, total = 0
     cdef int64_t i
     for i in range(packer.num_pieces):
@@ -93,7 +94,7 @@ cdef void sort_longest_first(Packer* packer) noexcept nogil:
         total += count
     for i in range(packer.num_pieces):
         length = pieces[i].length
-        packer.sorted[places[length]] = pieces[i]
+        packer.pieces[places[length]] = pieces[i]
         places[length] += 1
 
 
@@ -143,9 +144,13 @@ cdef bint is_bound(Bounds bounds, int64_t token) noexcept nogil:
     return i < bounds.count and bounds.values[i] == token
 
 
-cdef bint is_document(Bounds bounds, const Group* group, Piece piece) noexcept nogil:
-    cdef int64_t start = group.start + piece.offset
-    return is_bound(bounds, start) and is_bound(bounds, start + piece.length)
+cdef bint is_document(Bounds bounds, Piece piece) noexcept nogil:
+    return is_bound(bounds, piece.offset) and is_bound(bounds, piece.offset + piece.length)
+
+
+cdef inline int64_t length_to_read(Bounds bounds, Piece piece, int64_t seq_len) noexcept nogil:
+    """A piece that fills its row has one more target, if its document goes on."""
+    return piece.length + (piece.length == seq_len and not is_bound(bounds, piece.offset + seq_len))
 
 
 cdef int32_t place_pieces(
@@ -154,11 +159,11 @@ cdef int32_t place_pieces(
     """`pack` of docs/order.md. Returns how many rows have a piece."""
     cdef Packer packer = shared[0]  # a copy, which the compiler can keep in registers
     cdef int64_t most_rows = group.num_rows or INT32_MAX
-    cdef int64_t i, gap, size, num_placed = 0
+    cdef int64_t i, gap, size, num_placed = packer.num_pieces
     cdef int32_t multiple = group.multiple, num_rows = 0
     cdef Piece piece
     for i in range(packer.num_pieces):
-        piece = packer.sorted[i]
+        piece = packer.pieces[i]
         size = rounded_up(piece.length, multiple)
         gap = smallest_gap(&packer, size)
         if gap < 0 and num_rows < most_rows:
@@ -166,7 +171,7 @@ cdef int32_t place_pieces(
             num_rows += 1
         else:
             while gap < 0:  # a group's rows have room for all its tokens, so there is a gap
-                stats.cut += is_document(bounds, group, piece)
+                stats.cut += is_document(bounds, piece)
                 gap = largest_gap(&packer, size)
                 packer.pieces[num_placed] = Piece(piece.offset, gap, pop_row(&packer, gap))
                 num_placed += 1
@@ -175,8 +180,7 @@ cdef int32_t place_pieces(
                 gap = smallest_gap(&packer, size)
             piece.row = pop_row(&packer, gap)
         push_row(&packer, gap - size, piece.row)
-        packer.pieces[num_placed] = piece
-        num_placed += 1
+        packer.pieces[i] = piece
     shared.num_pieces = num_placed
     return num_rows
 
@@ -201,7 +205,7 @@ cdef void fill_empty_rows(
         longest = 0
         for i in range(packer.num_pieces):
             longest = i if pieces[i].length > pieces[longest].length else longest
-        stats.cut += is_document(bounds, group, pieces[longest])
+        stats.cut += is_document(bounds, pieces[longest])
         half = pieces[longest].length // 2
         pieces[longest].length -= half
         i = packer.num_pieces
@@ -213,7 +217,8 @@ cdef int pack(Packer* packer, Bounds bounds, const Group* group, PackStats* stat
     """Leaves the group's pieces in `packer.pieces`, each with its row."""
     # Besides one for each document: one for each row's worth of tokens, and each row's own cut.
     cdef int64_t num_full = (group.stop - group.start) // packer.seq_len + 2
-    if not lay_out(packer, bounds.count + num_full + group.num_rows):
+    cdef int64_t most_pieces = bounds.count + num_full + group.num_rows
+    if not lay_out(packer, most_pieces, most_pieces):
         return NO_MEMORY
     cut_documents(packer, bounds, group, stats)
     if group.num_rows and not group.num_rows <= stats.tokens <= group.num_rows * packer.seq_len:

@@ -2,6 +2,7 @@
 
 cdef enum:
     ROUNDS = 12
+    LANES = 64  # indices that go through the network side by side
     MIN_BITS = 8  # narrower networks reach the orders of a few items unevenly
 
 cdef uint64_t GAMMA = 0x9E3779B97F4A7C15ULL
@@ -50,6 +51,53 @@ cdef inline uint64_t permuted(const Feistel* network, uint64_t index) noexcept n
         index = high << network.low_bits | low
         if index < network.size:
             return index
+
+
+cdef inline uint64_t unpermuted(const Feistel* network, uint64_t index) noexcept nogil:
+    """The reverse of `permuted`: it runs the rounds backwards."""
+    cdef uint64_t high = index >> network.low_bits
+    cdef uint64_t low = index & network.low_mask
+    cdef int i
+    while True:
+        for i in range(ROUNDS - 2, -1, -2):
+            low = (low - mix(network.round_keys[i + 1] ^ high)) & network.low_mask
+            high = (high - mix(network.round_keys[i] ^ low)) & network.high_mask
+        index = high << network.low_bits | low
+        if index < network.size:
+            return index
+
+
+cdef void permute_run(const Feistel* network, int64_t first, int count, int64_t* to) noexcept nogil:
+    """`permuted` of up to `LANES` indices from `first` on. No round waits for the one before."""
+    cdef uint64_t highs[LANES]
+    cdef uint64_t lows[LANES]
+    cdef int places[LANES]
+    cdef uint64_t index, key, next_key
+    cdef int i, lane, left
+    for lane in range(count):
+        places[lane] = lane
+        highs[lane] = <uint64_t>(first + lane) >> network.low_bits
+        lows[lane] = (first + lane) & network.low_mask
+    while count:
+        for i in range(0, ROUNDS, 2):
+            key, next_key = network.round_keys[i], network.round_keys[i + 1]
+            for lane in range(count):
+                highs[lane] = (highs[lane] + mix(key ^ lows[lane])) & network.high_mask
+                lows[lane] = (lows[lane] + mix(next_key ^ highs[lane])) & network.low_mask
+        left = 0
+        for lane in range(count):  # those that are out of range walk on
+            index = to[places[lane]] = highs[lane] << network.low_bits | lows[lane]
+            places[left], highs[left], lows[left] = places[lane], highs[lane], lows[lane]
+            left += index >= network.size
+        count = left
+
+
+def index_of(int64_t size, uint64_t key, int64_t entry):
+    """Where `entry` stands in the permutation of `size` items under `key`."""
+    cdef Feistel network
+    require(0 <= entry < size, "the entry is out of range")
+    set_up_feistel(&network, size, key)
+    return unpermuted(&network, entry)
 
 
 def permute(int64_t size, uint64_t key, int64_t[::1] indices not None):

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from .tokens.stream import Locations as Locations
     from .tokens.stream import Pieces as Pieces
     from .tokens.stream import TokenStream as TokenStream
+    from .tokens.tracing import Document as Document
+    from .tokens.tracing import DocumentsInRows as DocumentsInRows
     from .tokens.writer import TokenWriter as TokenWriter
 
 __version__ = "0.2.0"
@@ -80,6 +82,8 @@ _MODULE_OF = {
     "Locations": "tokens.stream",
     "Pieces": "tokens.stream",
     "TokenStream": "tokens.stream",
+    "Document": "tokens.tracing",
+    "DocumentsInRows": "tokens.tracing",
     "TokenWriter": "tokens.writer",
 }
 

@@ -14,6 +14,7 @@ INSTRUCTION_SETS: tuple[str, ...]
 def bytes_to_cache_line(block: _Array) -> int: ...
 def extend_key(key: int, word: int) -> int: ...
 def permute(size: int, key: int, indices: _Array) -> None: ...
+def index_of(size: int, key: int, entry: int) -> int: ...
 def mixture_draws(
     tree: _Array, first_sample: int, num_sources: int, sources: _Array, earlier: _Array
 ) -> None: ...
@@ -106,6 +107,7 @@ class Indexes:
 class GroupTable:
     def __new__(cls, indexes: Indexes, groups: _Array, seq_len: int) -> Self: ...
     def search(self, rows: _Numbers, marks: _Array | None) -> Search: ...
+    def groups_of(self, rows: _Numbers) -> Search: ...
 
 @final
 class Reader:
@@ -120,3 +122,48 @@ class Reader:
         first_row: int = 0,
         cached_first: bool = True,
     ) -> tuple[int, str, int, int, int] | None: ...
+
+@final
+class Selection:
+    def __new__(cls, bounds: _Array, stride: int, file_starts: _Array, first_file: int) -> Self: ...
+    def stats(self, seq_len: int, kept: int) -> tuple[int, int, int, int, int]: ...
+
+class Pass:
+    num_rows: int
+    def rows_of(self, documents: _Numbers) -> array[int]: ...
+
+@final
+class WindowPass(Pass):
+    def __new__(
+        cls, selection: Selection, key: int, seq_len: int, ignores_targets: bool
+    ) -> Self: ...
+
+@final
+class PackedPass(Pass):
+    stats: tuple[int, int, int, int, int]
+    def __new__(
+        cls,
+        selection: Selection,
+        key: int,
+        seq_len: int,
+        kept: int,
+        multiple: int,
+        num_rows: int,
+        may_cut: bool,
+    ) -> Self: ...
+
+def find_in_passes(
+    passes: tuple[Pass, ...], numbers: _Numbers, seq_len: int, marks: _Array
+) -> tuple[array[int], ...]: ...
+
+@final
+class TextFinder:
+    def __new__(
+        cls,
+        token_bytes: bytes,
+        token_starts: _Array,
+        text_bytes: bytes,
+        text_starts: _Array,
+        leads: _Array,
+    ) -> Self: ...
+    def find(self, ids: _Array) -> array[int]: ...

@@ -69,6 +69,14 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def origin_in_words(origin: Report | None) -> str:
+    """To follow a document's number."""
+    if not origin:
+        return ""
+    words = f", from record {origin['record']:,} of {origin['file']}"
+    return words if origin["id"] is None else f"{words}, with the id {origin['id']}"
+
+
 def import_extra(module: str, purpose: str) -> ModuleType:
     package = module.partition(".")[0]
     try:

@@ -81,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         ("index", "write down where documents end, for packing", _index),
         ("plan", "tell what a run will read", _plan),
         ("show", "print what was in a step", _show),
+        ("find", "find documents, and the steps that have them", _find),
     ):
         command = commands.add_parser(name, help=summary)
         add_arguments(command)
@@ -160,7 +161,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
 
 
 def _show(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Print the source, file, offset, pass, segments and text of a step's rows."
+    parser.description = "Print the source, documents, origins, segments and text of a step's rows."
     parser.epilog = "Example: %(prog)s recipe.toml --step 81250 --rows 0:4"
     add = parser.add_argument
     add("recipe", metavar="RECIPE", help="a TOML file")
@@ -172,6 +173,26 @@ def _show(parser: argparse.ArgumentParser) -> None:
         help=f"{TOKENIZER} (default: the one that `tokenize` used; without one, ids are printed)",
     )
     add("--split", choices=("train", "validation"), default="train", help="(default: train)")
+
+
+def _find(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Print each document that matches, its origin, and the steps and rows that have it."
+    )
+    parser.epilog = "Example: %(prog)s recipe.toml --texts questions.txt --out contaminated.txt"
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="a TOML file")
+    wanted = parser.add_mutually_exclusive_group(required=True).add_argument
+    wanted("--text", help="the documents that have this text")
+    wanted("--texts", metavar="FILE", help="or any of these: one a line, or records with --key")
+    wanted("--id", help="the documents of the record with this id")
+    wanted("--ids", metavar="FILE", help="or with any of these: one a line, or records with --key")
+    wanted("--document", type=count, metavar="N", help="the document with this number")
+    add("--key", help="of the texts or ids in JSON, CSV or Parquet (default: text, or id)")
+    add("--source", metavar="NAME", help="look only in this source")
+    add("--steps", type=count, metavar="N", help="the length of the run (default: as for `plan`)")
+    add("--out", metavar="LIST", help="write the documents' numbers into this text file or .npy")
+    add("--tokenizer", metavar="NAME", help=f"{TOKENIZER} (default: the one that `tokenize` used)")
 
 
 def _rows(text: str) -> slice:

@@ -1,7 +1,6 @@
 """`show`: what was in a step."""
 
 import argparse
-import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -10,16 +9,15 @@ import numpy as np
 
 from ..batch.assembly import CompactRows, RowRule, assemble
 from ..batch.fields import Batch
+from ..corpus.origins import origins_of
+from ..errors import TokenFileError
 from ..formats.dtypes import ID_LIMIT
-from ..formats.manifest import TOKENIZER_NAME, Manifest
 from ..formats.token_file import TokenFile
 from ..rows.plan import Plan, blank_marks, segment_ends
-from ..storage.paths import read_whole
-from ..storage.store import Store
 from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
-from .console import CommandError, Report, counted, note, print_report, table
-from .vocabulary import LearnedVocabulary, Tokenizer, Vocabulary, load_vocabulary
+from .console import CommandError, Report, counted, note, origin_in_words, print_report, table
+from .vocabulary import Vocabulary, vocabularies
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,45 +32,37 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(
             f"Step {step:,} has the rows 0 to {size - 1}. Give --rows within 0:{size}."
         )
-    vocabulary_of = _vocabularies(arguments.tokenizer)
-    report = {
-        "step": step,
-        "split": stream.split,
-        "global_batch_size": size,
-        "rows": [{"row": row, **_row(stream, step, row, vocabulary_of)} for row in rows],
-    }
+    vocabulary_of = vocabularies(arguments.tokenizer)
+    reports = [{"row": row, **_row(stream, step, row, vocabulary_of)} for row in rows]
+    if any(segment["text"] is None for row in reports for segment in row["segments"]):
+        note("Ids stand for the text where the tokenizer is unknown. Give --tokenizer.")
+    _add_documents(stream, step, reports)
+    report = {"step": step, "split": stream.split, "global_batch_size": size, "rows": reports}
     print_report(report, arguments.json, _lines)
     return 0
 
 
-def _vocabularies(given: str | None) -> Callable[[TokenFile], Vocabulary | None]:
-    """A function from a token file to its vocabulary: the one given, or the one that wrote it."""
-    manifest_of = functools.cache(Manifest.fetch)
-    note_once = functools.cache(note)
-    loaded = {given: load_vocabulary(given)} if given else {}
-
-    @functools.cache
-    def vocabulary_of(file: TokenFile) -> Vocabulary | None:
-        if given:
-            return loaded[given]
-        store = file.array.store
-        folder = os.path.dirname(path := store.real_path(os.fspath(file)))
-        manifest = manifest_of(store, folder)
-        if not manifest or path not in manifest.shard_paths(folder):
-            note_once("Ids stand for the text where the tokenizer is unknown. Give --tokenizer.")
-            return None
-        if manifest.tokenizer not in loaded:
-            loaded[manifest.tokenizer] = _vocabulary_in(store, folder, manifest)
-        return loaded[manifest.tokenizer]
-
-    return vocabulary_of
-
-
-def _vocabulary_in(store: Store, folder: str, manifest: Manifest) -> Vocabulary:
-    if manifest.tokenizer in ("bytes", "none"):
-        return load_vocabulary(manifest.tokenizer)
-    path = os.path.join(folder, TOKENIZER_NAME)
-    return LearnedVocabulary(Tokenizer(path, read_whole(store, path).decode(errors="replace")))
+def _add_documents(stream: TokenStream, step: int, rows: list[Report]) -> None:
+    """To each row, and to each piece and segment the one that it begins with, where known."""
+    for row in rows:
+        row["documents"] = []
+        for own in row["pieces"] + row["segments"]:
+            own |= {"document": None, "origin": None}
+    for name in dict.fromkeys(row["source"] for row in rows if row["source"]):
+        source, own_rows = stream.tracer.index_of(name), [r for r in rows if r["source"] == name]
+        try:
+            found = stream.documents(step, [row["row"] for row in own_rows])
+            origins = origins_of(stream.tracer.whole_source(source), found.document.tolist())
+        except TokenFileError as error:
+            if stream.recipe.delimiter is not None or stream.recipe.sources[source].needs_ends:
+                note(f"The documents of source {name!r} are not shown. {error}")
+            continue
+        for index, _, number, start, length in zip(*(v.tolist() for v in found), strict=True):
+            origin = origins[number]._asdict() if number in origins else None
+            row, known = own_rows[index], {"document": number, "origin": origin}
+            row["documents"].append({"start": start, "length": length, **known})
+            for own in row["pieces"] + row["segments"]:
+                own |= known if start <= own["start"] < start + length else {}
 
 
 def _row(
@@ -111,10 +101,8 @@ def _row(
         "pass": int(plan.pass_index[0]),
         "token_ids": tokens,
         "pieces": [
-            {"start": column, "offset": offset, "length": min(length, rule.seq_len)}
-            for column, offset, length in zip(
-                plan.columns().tolist(), plan.offset.tolist(), plan.length.tolist(), strict=True
-            )
+            {"start": column, "file": os.fspath(stream.files[f]), "offset": at, "length": length}
+            for _, f, at, length, column in plan.inputs(rule.seq_len).T.tolist()
         ],
         "segments": segments,
     }
@@ -201,6 +189,11 @@ def _lines(report: Report) -> Iterator[str]:
                     ", all padding" if padding == length else f", the last {padding:,} padding"
                 )
             yield f"--- row {row['row']}, segment {number}: {extent}"
+            yield from (
+                f"--- document {own['document']:,}{origin_in_words(own['origin'])}"
+                for own in row["documents"]
+                if own["start"] < start + length and start < own["start"] + own["length"]
+            )
             if padding < length:
                 yield from _segment_lines(
                     segment, row["token_ids"][start : start + length - padding]

@@ -1,19 +1,26 @@
-"""The `tokenizers` library, in the versions before and after its interface changed at 1.0."""
+"""Tokenizers and their vocabularies, in `tokenizers` before and after its change at 1.0."""
 
 import contextlib
+import functools
 import json
 import os
 import re
 import secrets
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..formats.manifest import TOKENIZER_NAME, Manifest
+from ..formats.token_file import TokenFile
+from ..storage.paths import read_whole
+from ..storage.store import Store
 from .console import CommandError, import_extra
 
 _OLDEST_VERSION = (0, 20)
+# A byte-level vocabulary spells the bytes that print nothing as the characters from 256 on.
+_BYTE_OF = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 
 
 def unguessable() -> str:
@@ -104,6 +111,28 @@ class Tokenizer:
             encodings = self._built.encode_batch(texts, add_special_tokens=False)
             return [(encoding.ids, encoding.offsets) for encoding in encodings]
 
+    def spellings(self) -> list[bytes]:
+        """For each id, the bytes of text that it stands for. An unused id has none."""
+        model, added = self._settings["model"], set(self.added_tokens)
+        steps = json.dumps([self._settings["decoder"], self._settings["pre_tokenizer"]])
+        prefix, suffix = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+        is_byte_level, found = '"ByteLevel"' in steps, [b""] * (max(self.ids.values()) + 1)
+        for token, number in self.ids.items():
+            if token in added:
+                found[number] = token.encode()
+            elif model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token):
+                found[number] = bytes.fromhex(token[3:5])
+            else:
+                if prefix:  # WordPiece marks the tokens that have no space before them
+                    token = token.removeprefix(prefix) if token.startswith(prefix) else " " + token
+                if suffix and token.endswith(suffix):
+                    token = token.removesuffix(suffix) + " "
+                if is_byte_level:
+                    found[number] = token.translate(_BYTE_OF).encode("latin-1", "replace")
+                else:
+                    found[number] = token.replace("\u2581", " ").encode()
+        return found
+
     def decode(self, ids: list[int]) -> str:
         self._built = self._built or self._build()
         with self._blaming("fails on the ids"):
@@ -189,6 +218,9 @@ class Vocabulary(Protocol):
 
     def decode(self, ids: list[int]) -> str: ...
 
+    def spell(self, texts: list[str]) -> tuple[list[bytes], list[bytes]]:
+        """The bytes of each id, and of each text as the tokens of a file would spell it."""
+
 
 def load_vocabulary(name: str) -> Vocabulary:
     if name == "none":
@@ -206,6 +238,9 @@ class _Numbers:
     def decode(self, ids: list[int]) -> str:
         return "".join(f" {i}" for i in ids)
 
+    def spell(self, texts: list[str]) -> tuple[list[bytes], list[bytes]]:
+        raise CommandError("These ids came without a tokenizer. Give --tokenizer.")
+
 
 class _Bytes:
     def __init__(self) -> None:
@@ -215,6 +250,10 @@ class _Bytes:
     def decode(self, ids: list[int]) -> str:
         eot = BYTES_EOT.encode()
         return b"".join([bytes([i]) if i < 256 else eot for i in ids]).decode(errors="replace")
+
+    def spell(self, texts: list[str]) -> tuple[list[bytes], list[bytes]]:
+        spellings = [*(bytes([i]) for i in range(256)), BYTES_EOT.encode()]
+        return spellings, [text.encode() for text in texts]
 
 
 class LearnedVocabulary:
@@ -227,3 +266,41 @@ class LearnedVocabulary:
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)
+
+    def spell(self, texts: list[str]) -> tuple[list[bytes], list[bytes]]:
+        """The tokenizer may change a text's case or its spaces. Those at its edges are put back."""
+        self.tokenizer.prepare((), allow_special=True)
+        spellings, found = self.tokenizer.spellings(), []
+        for text, ids in zip(texts, self.tokenizer.encode(texts), strict=True):
+            core = b"".join(map(spellings.__getitem__, ids.tolist())).strip(b" ")
+            before, after = len(text) - len(text.lstrip(" ")), len(text) - len(text.rstrip(" "))
+            found.append(core and b" " * before + core + b" " * after)
+        return spellings, found
+
+
+def vocabularies(given: str | None) -> Callable[[TokenFile], Vocabulary | None]:
+    """A function from a token file to its vocabulary: the one given, or the one that wrote it."""
+    manifest_of = functools.cache(Manifest.fetch)
+    loaded = {given: load_vocabulary(given)} if given else {}
+
+    @functools.cache
+    def vocabulary_of(file: TokenFile) -> Vocabulary | None:
+        if given:
+            return loaded[given]
+        store = file.array.store
+        folder = os.path.dirname(path := store.real_path(os.fspath(file)))
+        manifest = manifest_of(store, folder)
+        if not manifest or path not in manifest.shard_paths(folder):
+            return None
+        if manifest.tokenizer not in loaded:
+            loaded[manifest.tokenizer] = _vocabulary_in(store, folder, manifest)
+        return loaded[manifest.tokenizer]
+
+    return vocabulary_of
+
+
+def _vocabulary_in(store: Store, folder: str, manifest: Manifest) -> Vocabulary:
+    if manifest.tokenizer in ("bytes", "none"):
+        return load_vocabulary(manifest.tokenizer)
+    path = os.path.join(folder, TOKENIZER_NAME)
+    return LearnedVocabulary(Tokenizer(path, read_whole(store, path).decode(errors="replace")))

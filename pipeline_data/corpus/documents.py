@@ -26,10 +26,13 @@ from .source_files import SourceFiles, stores_for
 if TYPE_CHECKING:
     from ..tokens.recipe import Recipe
     from ..tokens.source import Source
+    from .selection import Selection
 
 DIGEST_CHARACTERS = 8  # of each file in a fingerprint
 
 _DIGEST_BYTES = 6
+_BLOCK_DOCUMENTS = 2**18
+_WIDEST_GAP = 2**12  # documents that lie further apart are read apart
 
 
 class Span(NamedTuple):
@@ -62,19 +65,34 @@ class Documents:
     Attributes:
         spans: The source's files, and which tokens of each the split has.
         ends: Where the documents of each file end. None until they are needed: see `open_ends`.
+        selection: With `shuffle="documents"`, both splits have the whole files, and number all of
+            their documents. This then says which of them the split has.
     """
 
     def __init__(
-        self, recipe: "Recipe", source: "Source", spans: list[Span], ends: list[DocumentEnds] | None
+        self,
+        recipe: "Recipe",
+        source: "Source",
+        spans: list[Span],
+        ends: list[DocumentEnds] | None,
+        selection: "Selection | None" = None,
     ) -> None:
         self.recipe, self.source, self.spans, self.ends = recipe, source, spans, ends
+        self.selection = selection
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Documents, (self.recipe, self.source, self.spans, self.ends)
+        return Documents, (self.recipe, self.source, self.spans, self.ends, self.selection)
 
     @property
     def num_tokens(self) -> int:
+        if self.selection:
+            return self.selection.num_tokens
         return sum(span.num_tokens for span in self.spans)
+
+    @cached_property
+    def file_starts(self) -> NDArray[np.int64]:
+        """If tokens count through the whole files: where each starts, and where the last ends."""
+        return np.cumsum([0, *(span.file.num_tokens for span in self.spans)], dtype=np.int64)
 
     @property
     def count(self) -> int:
@@ -88,6 +106,45 @@ class Documents:
         place = bisect.bisect_right(self._first_numbers, number) - 1
         start, stop = self.opened_ends()[place].bounds(number - self._shifts[place], 1).tolist()
         return Piece(self.spans[place].file_index, start, stop - start)
+
+    def numbers_in(self, place: int) -> range:
+        """Of the documents of `spans[place]`."""
+        return range(*self._first_numbers[place : place + 2])
+
+    def places_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each document, the index of its span."""
+        return np.searchsorted(self._first_numbers, numbers, "right") - 1
+
+    def bounds_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """[documents, 2]: where some start and stop, as in `file_starts`. They must be sorted."""
+        found, done = np.empty((len(numbers), 2), np.int64), 0
+        while done < len(numbers):
+            first = int(numbers[done])
+            place = bisect.bisect_right(self._first_numbers, first) - 1
+            stop = min(first + _BLOCK_DOCUMENTS, self._first_numbers[place + 1])
+            block = numbers[done : np.searchsorted(numbers, stop)]
+            for own in np.split(block, np.flatnonzero(np.diff(block) > _WIDEST_GAP) + 1):
+                bounds = self._bounds(place, int(own[0]), int(own[-1] - own[0]) + 1)
+                found[done : done + len(own)] = bounds[(own - own[0])[:, None] + [0, 1]]
+                done += len(own)
+        return found
+
+    def all_bounds(self) -> NDArray[np.int64]:
+        """Where each document starts, as in `file_starts`, and where the last one ends."""
+        found = np.zeros(self.count + 1, np.int64)
+
+        def read(place: int) -> None:
+            own = self.numbers_in(place)
+            for first in own[::_BLOCK_DOCUMENTS]:
+                count = min(_BLOCK_DOCUMENTS, own.stop - first)
+                found[first : first + count + 1] = self._bounds(place, first, count)
+
+        in_parallel(read, range(len(self.spans)))
+        return found
+
+    def _bounds(self, place: int, first: int, count: int) -> NDArray[np.int64]:
+        bounds = self.opened_ends()[place].bounds(first - self._shifts[place], count)
+        return bounds + int(self.file_starts[place])
 
     def around(
         self,
@@ -125,7 +182,7 @@ class Documents:
                 found["delimiters"] = list(scanned[0])
         if any(span.mask for span in spans):
             found["masks"] = tag([span.mask and span.mask.digest.hex() for span in spans])
-        return found
+        return found | (self.selection.fingerprint() if self.selection else {})
 
     @cached_property
     def _numbers_in_files(self) -> list[range]:
@@ -161,6 +218,14 @@ def open_ends(sources: Sequence[Documents], purpose: str) -> None:
         own.ends = files.document_ends([span.file for span in own.spans], purpose)
 
     in_parallel(open_one, lacking)
+
+
+def open_whole_source(recipe: "Recipe", source: "Source") -> Documents:
+    """All its documents, whichever split has them. Those of `validation_paths` come last."""
+    files = SourceFiles(source, recipe.delimiters, stores_for(recipe.allow), recipe.allow)
+    opened = files.without_blanks(in_parallel(files.open, files.training() + files.held_out()))
+    spans = [Span(own.file, 0, own.file.num_tokens, own.mask, n) for n, own in enumerate(opened)]
+    return Documents(recipe, source, spans, None)
 
 
 class IndexSearch:

@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._allow import unless_allowed, way_round
 from ..errors import RecipeError
 from ..formats.document_ends import DocumentEnds
@@ -17,6 +20,7 @@ from ..storage.waiting import in_parallel
 from . import file_sets
 from .documents import Documents, Span
 from .file_lists import Listed
+from .selection import Selection, divide
 from .source_files import Opened, SourceFiles, stores_for
 from .tokenizers import compare_tokenizers
 
@@ -37,6 +41,7 @@ class SourceSize(NamedTuple):
 
     num_files: int
     num_tokens: int
+    num_held_out: int  # of those tokens
 
 
 class Corpus(NamedTuple):
@@ -57,6 +62,8 @@ class _Divided(NamedTuple):
     ends: list[DocumentEnds] | None  # of the split that is opened, if the source needs them
     size: SourceSize
     opened: list[Opened]
+    # With `shuffle="documents"`: for training and for validation. None stands for whole spans.
+    selections: tuple[Selection | None, Selection | None] = (None, None)
 
 
 def open_corpus(recipe: "Recipe", split: str, retry_seconds: float | None) -> Corpus:
@@ -74,25 +81,27 @@ def open_corpus(recipe: "Recipe", split: str, retry_seconds: float | None) -> Co
         (files, [next(opened) for _ in training], [next(opened) for _ in held_out])
         for files, (training, held_out) in zip(sources, lists, strict=True)
     ]
-    training, validation, ends, sizes, used = zip(
+    training, validation, ends, sizes, used, selections = zip(
         *in_parallel(lambda job: _divide(recipe, *job, split), jobs), strict=True
     )
     tokenizers = ((own.file, own.tokenizer) for own in itertools.chain(*used))
     compare_tokenizers(tokenizers, unless_allowed(recipe.allow))
     _check_delimiters(sources, used)
-    _refuse_overlap(recipe, training, validation)
+    _refuse_overlap(recipe, training, validation, selections)
     indices, documents = itertools.count(), []
     chosen = training if split == "train" else validation
-    for source, spans, own_ends in zip(recipe.sources, chosen, ends, strict=True):
+    for source, spans, own_ends, both in zip(recipe.sources, chosen, ends, selections, strict=True):
         numbered = [span._replace(file_index=next(indices)) for span in spans]
-        documents.append(Documents(recipe, source, numbered, own_ends))
+        documents.append(Documents(recipe, source, numbered, own_ends, both[SPLITS.index(split)]))
     _log_opened(split, documents, time.monotonic() - start_time)
     return Corpus(documents, list(sizes), stores.num_local_retries)
 
 
 def _lists(files: SourceFiles, split: str) -> tuple[list[Listed], list[Listed]]:
     """The files of `paths` that must all be opened, and those of `validation_paths`."""
-    needs_all = split == "train" or files.source.validation_fraction
+    source = files.source
+    is_drawn = source.validation_tokens and source.shuffle == "documents"
+    needs_all = split == "train" or source.validation_fraction or is_drawn
     return files.training() if needs_all else [], files.held_out()
 
 
@@ -113,12 +122,14 @@ def _divide(
     opened, held_out = files.without_blanks(opened), files.without_blanks(held_out)
     if split == "train":
         file_sets.refuse_unused_dtype([own.file for own in opened + held_out], source.dtype)
-    elif source.validation_tokens:
+    elif source.validation_tokens and source.shuffle == "rows":
         opened = _last_files(files)
     for group in (opened, held_out):
         files.check_tokens(group)
         files.check_set(group)
         files.check_chats(group)
+    if source.shuffle == "documents":
+        return _divide_documents(recipe, files, opened, held_out, split)
     total = sum(own.file.num_tokens for own in opened)
     left_to_train = total - _tokens_held_out(source, total)
     training, validation = [], [Span(file, 0, file.num_tokens, mask) for file, mask, *_ in held_out]
@@ -134,7 +145,39 @@ def _divide(
             validation.append(Span(file, cut, file.num_tokens - cut, mask))
     spans = training if split == "train" else validation
     ends = _ends_of(files, [span.file for span in spans]) if source.needs_ends else None
-    return _Divided(training, validation, ends, SourceSize(len(opened), total), opened + held_out)
+    size = SourceSize(len(opened), total, total - sum(span.num_tokens for span in training))
+    return _Divided(training, validation, ends, size, opened + held_out)
+
+
+def _divide_documents(
+    recipe: "Recipe", files: SourceFiles, opened: list[Opened], held_out: list[Opened], split: str
+) -> _Divided:
+    """What is held out of `paths` is a random sample, so both splits have all those files."""
+
+    def documents_of(group: list[Opened]) -> Documents:
+        spans = [Span(own.file, 0, own.file.num_tokens, own.mask) for own in group]
+        return Documents(recipe, files.source, spans, _ends_of(files, [s.file for s in spans]))
+
+    documents, size = documents_of(opened), SourceSize(0, 0, 0)
+    training, validation, ends = documents.spans, list[Span](), documents.ends
+    selections: tuple[Selection | None, Selection | None] = (None, None)
+    if opened:
+        asked = _tokens_held_out(files.source, documents.num_tokens)
+        to_train, to_validate, drawn = divide(documents, asked)
+        _refuse_large_holdout(recipe, files.source, asked, drawn - asked)
+        size = SourceSize(len(opened), documents.num_tokens, to_validate.num_tokens)
+        selections, validation = (
+            (to_train, to_validate if asked else None),
+            training if asked else [],
+        )
+    if held_out:
+        validation = [Span(own.file, 0, own.file.num_tokens, own.mask) for own in held_out]
+        if split == "validation":
+            documents = documents_of(held_out)
+            selections, ends = (selections[0], Selection(documents, None)), documents.ends
+    if split == "validation" and not validation:
+        ends = []
+    return _Divided(training, validation, ends, size, opened + held_out, selections)
 
 
 def _check_delimiters(sources: list[SourceFiles], opened: Sequence[list[Opened]]) -> None:
@@ -157,6 +200,8 @@ def _refuse_large_holdout(recipe: "Recipe", source: "Source", asked: int, excess
 def _ends_of(files: SourceFiles, of: list[TokenFile]) -> list[DocumentEnds]:
     source = files.source
     purpose = f'packing="{source.packing}"' if source.is_packed else 'boundaries="index"'
+    if source.shuffle == "documents":
+        purpose = 'shuffle="documents"'
     return files.document_ends(of, purpose)
 
 
@@ -187,12 +232,40 @@ def _log_opened(split: str, documents: list[Documents], seconds: float) -> None:
             )
 
 
+class _Use(NamedTuple):
+    """A source's use of one file in one split."""
+
+    name: str
+    span: Span
+    selection: Selection | None
+    place: int  # of the span among the source's
+
+    def ranges(self) -> NDArray[np.int64]:
+        """[ranges, 2], sorted."""
+        if self.selection:
+            return self.selection.ranges_in(self.place)
+        return np.array([[self.span.first_token, self.span.stop_token]])
+
+    def shares_a_token(self, other: "_Use", below: int) -> bool:
+        own, (starts, stops) = self.ranges(), other.ranges().T
+        starts, stops = starts[starts < below], stops[starts < below]
+        firsts = np.searchsorted(own[:, 1], starts, "right")  # the first that ends after each start
+        is_inside = firsts < len(own)
+        return bool((own[firsts[is_inside], 0] < np.minimum(stops[is_inside], below)).any())
+
+
 def _refuse_overlap(
-    recipe: "Recipe", training: Sequence[list[Span]], validation: Sequence[list[Span]]
+    recipe: "Recipe",
+    training: Sequence[list[Span]],
+    validation: Sequence[list[Span]],
+    selections: Sequence[tuple[Selection | None, Selection | None]],
 ) -> None:
     if not any(validation):
         return
-    trained, held_out = (_by_path(recipe, split) for split in (training, validation))
+    trained, held_out = (
+        _by_path(recipe, split, [both[number] for both in selections])
+        for number, split in enumerate((training, validation))
+    )
     files = [span.file for span in itertools.chain(*training, *validation)]
     pairs = [(span.file, span.file) for span in itertools.chain(*validation)]
     for group in () if "same_tokens" in recipe.allow else file_sets.same_starts(files):
@@ -200,26 +273,33 @@ def _refuse_overlap(
             pairs += file_sets.copies(group)
     for first, second in pairs:
         one, other = os.fspath(first), os.fspath(second)
-        for (name, span), (holder, held) in (
+        for use, held in (
             *itertools.product(trained.get(one, ()), held_out.get(other, ())),
             *itertools.product(trained.get(other, ()), held_out.get(one, ())),
         ):
-            if held.first_token < min(span.num_tokens, first.num_tokens):
+            if use.shares_a_token(held, first.num_tokens):
                 fault = (
-                    f"Source {name!r} trains on tokens of {span.file.path} that source "
-                    f"{holder!r} holds out for validation"
+                    f"Source {use.name!r} trains on tokens of {use.span.file.path} that source "
+                    f"{held.name!r} holds out for validation"
                 )
-                cure = f"Narrow the paths of {name!r}."
+                cure = f"Narrow the paths of {use.name!r}."
                 if first is not second:
                     fault += f": {file_sets.in_words(first, second)}"
                     cure += f" {way_round('same_tokens')}"
+                elif held.selection and use.name != held.name:
+                    cure += (
+                        ' Or give both shuffle="documents", the same paths and the same '
+                        "validation_tokens: they then hold out the same documents."
+                    )
                 raise RecipeError(f"{fault}. {cure}")
 
 
-def _by_path(recipe: "Recipe", split: Sequence[list[Span]]) -> dict[str, list[tuple[str, Span]]]:
-    """Each span with the name of its source."""
-    found: dict[str, list[tuple[str, Span]]] = {}
-    for source, spans in zip(recipe.sources, split, strict=True):
-        for span in spans:
-            found.setdefault(os.fspath(span.file), []).append((source.name, span))
+def _by_path(
+    recipe: "Recipe", split: Sequence[list[Span]], selections: Sequence[Selection | None]
+) -> dict[str, list[_Use]]:
+    found: dict[str, list[_Use]] = {}
+    for source, spans, selection in zip(recipe.sources, split, selections, strict=True):
+        for place, span in enumerate(spans):
+            use = _Use(source.name, span, selection, place)
+            found.setdefault(os.fspath(span.file), []).append(use)
     return found

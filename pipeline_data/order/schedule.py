@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from .. import _checks
 from .._native import kernels
+from .cursors import Cursor
 from .permutation import hash_key, integer_array
 from .timeline import Interval, Timeline
 
@@ -35,14 +36,15 @@ class Schedule:
         # Even an endless schedule has a last step, since samples are numbered in 63 bits.
         self.end_step = timeline.max_steps if ending.num_steps is None else ending.num_steps
         self._seed = seed
-        keys = np.array([hash_key((seed, name)) for name in timeline.names], np.uint64)
+        self._keys = [hash_key((seed, name)) for name in timeline.names]
+        self._rows_key, keys = hash_key((seed, "rows")), np.array(self._keys, np.uint64)
         leaves = {id(i.cursors): _leaves(i, keys.view(np.int64)) for i, _ in timeline.changes()}
         intervals = [
             (i.start_step, i.first_sample, i.batch_size, i.mixture.tree, leaves[id(i.cursors)])
             for i in timeline.intervals
         ]
         self._kernel = kernels.Schedule(
-            rows_key=hash_key((seed, "rows")),
+            rows_key=self._rows_key,
             intervals=tuple(intervals),
             num_steps=self.end_step,
             num_samples=ending.num_samples,
@@ -62,6 +64,28 @@ class Schedule:
             draws = self._kernel.draws(step, _row_numbers(rows, self.batch_size(step), step))
             assert draws is not None
         return draws
+
+    def place_of(
+        self, source: int, cursor: Cursor, pass_index: int, number: int
+    ) -> tuple[int, int] | None:
+        """The reverse of `draws`: the step and row at which `cursor` draws a row, if it does."""
+        unit, within = divmod(number, cursor.unit_rows)
+        key = kernels.extend_key(self._keys[source], pass_index)
+        place = kernels.index_of(cursor.num_rows // cursor.unit_rows, key, unit)
+        draw = cursor.draw_at(pass_index * cursor.num_rows + place * cursor.unit_rows + within)
+        sample = self.timeline.sample_of(source, draw) if draw >= cursor.first_draw else None
+        if sample is None or sample >= self.ending.num_samples:
+            return None
+        if (step := self.timeline.step_of(sample)) is None:
+            return None
+        interval = self.timeline.interval_at(step)
+        if interval.cursor_of(source) != cursor:
+            return None
+        first = interval.first_sample_of(step)
+        size = min(interval.batch_size, self.ending.num_samples - first)
+        return step, kernels.index_of(
+            size, kernels.extend_key(self._rows_key, first), sample - first
+        )
 
     def batch_size(self, step: int) -> int:
         return self.timeline.interval_at(self.checked_step(step)).batch_size

@@ -40,6 +40,9 @@ class Interval(NamedTuple):
     def draws_before(self, sample: int) -> NDArray[np.int64]:
         return self.carried + self.mixture.counts(sample)
 
+    def cursor_of(self, source: int) -> Cursor:
+        return self.cursors[int(self.sources.searchsorted(source))]
+
 
 class Timeline:
     """The intervals of a run. A phase that changes nothing adds none.

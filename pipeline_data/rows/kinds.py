@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from ..corpus.documents import Documents, Piece
 from ..order.balance import Costs
 from ..order.schedule import Draws, Numbers
-from ..storage.ranges import ReadOptions
-from .plan import Plan, merge, plan_of_segments
+from ..storage.ranges import DEFAULT_OPTIONS, ReadOptions
+from .plan import Plan, merge, plan_of_segments, ranges
 
 if TYPE_CHECKING:
     from ..tokens.source import Source
 
-KINDS: dict[str, type["Rows"]] = {}  # by the name that `Source` takes as its `packing`
+KINDS: dict[tuple[str, str], type["Rows"]] = {}  # by the `packing` and the `shuffle` of a source
 
 
 class PackStats(NamedTuple):
@@ -68,11 +68,13 @@ class Rows:
     """
 
     packing: ClassVar[str]
+    shuffle = "rows"
+    varies = False  # from pass to pass
     noun = "rows"  # what messages call them
 
     def __init_subclass__(cls) -> None:
         if "packing" in vars(cls):
-            KINDS[cls.packing] = cls
+            KINDS[cls.packing, cls.shuffle] = cls
 
     def __init__(self, documents: Documents, seq_len: int, earlier_unit: int | None) -> None:
         """It must be quick, and refuse nothing: the source may never be drawn at this length."""
@@ -87,6 +89,16 @@ class Rows:
     def pieces(self, pass_index: int, number: int) -> Sequence[Piece]:
         """Of one row. Each is a segment, and what they leave of the row is padding."""
         raise NotImplementedError
+
+    def rows_of(self, pass_index: int, documents: NDArray[np.int64]) -> list[tuple[int, int]]:
+        """Each row that has an input from one of some documents: (index into them, row number).
+
+        They are [documents, 3], each a `Piece`, sorted and not empty. This one looks at every row.
+        """
+        numbers = np.arange(self.num_rows)
+        plan = self.finder({0: self}).plan(draws_of(0, numbers, pass_index), DEFAULT_OPTIONS)
+        row, file, offset, length, _ = plan.inputs(self.seq_len)
+        return overlaps(documents, row, file, offset, length)
 
     @property
     def finder(self) -> type[Finder]:
@@ -112,7 +124,7 @@ class Rows:
     def fingerprint(self) -> dict[str, Any]:
         """All that decides the rows, but `seq_len`. A resumed run must have the same."""
         found = options_of(self.source) | self.documents.fingerprint()
-        if self.source.is_packed:
+        if self.source.is_packed or self.shuffle == "documents":
             found.pop("boundaries", None)  # which has no effect then
         return found if self.unit == self.seq_len else found | {"max_seq_len": self.unit}
 
@@ -124,6 +136,21 @@ def options_of(source: "Source") -> dict[str, Any]:
         for field in dataclasses.fields(source)
         if field.metadata.get("in_state", True) and getattr(source, field.name) != field.default
     }
+
+
+def overlaps(
+    documents: NDArray[np.int64], row: Numbers, file: Numbers, offset: Numbers, length: Numbers
+) -> list[tuple[int, int]]:
+    """`Rows.rows_of`, among some pieces."""
+    found = []
+    for own in np.intersect1d(documents[:, 0], file).tolist():
+        (wanted,), (pieces,) = np.nonzero(documents[:, 0] == own), np.nonzero(np.equal(file, own))
+        starts, stops = documents[wanted, 1], documents[wanted, 1] + documents[wanted, 2]
+        offsets = np.take(offset, pieces)
+        firsts = np.searchsorted(stops, offsets, "right")
+        which, index = ranges(firsts, np.searchsorted(starts, offsets + np.take(length, pieces)))
+        found += zip(wanted[index].tolist(), np.take(row, pieces[which]).tolist(), strict=True)
+    return found
 
 
 def draws_of(source: int, numbers: Numbers, pass_index: int = 0) -> Draws:

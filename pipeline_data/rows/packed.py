@@ -7,7 +7,7 @@ to find a row, the kernel looks up the documents of its group, and packs only th
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from ..errors import RecipeError
 from ..order.balance import Costs
 from ..order.schedule import Draws, Numbers
 from ..storage.ranges import ReadOptions
-from .kinds import Finder, PackStats, Rows
+from .kinds import Finder, PackStats, Rows, overlaps
 from .plan import Marks, Plan, marks_bytes
 
 GROUP_ROWS = 256
@@ -58,6 +58,39 @@ class Packed(Rows):
     def finder(self) -> type[Finder]:
         return _GroupFinder
 
+    def rows_of(self, pass_index: int, documents: NDArray[np.int64]) -> list[tuple[int, int]]:
+        """It packs each group that has a token of one of them."""
+        rows = {row for piece in documents.tolist() for row in self._first_rows_with(*piece)}
+        first_rows, found = np.array(sorted(rows), np.int64), []
+        for start in range(0, len(first_rows), _GROUPS_A_CALL):
+            some = first_rows[start : start + _GROUPS_A_CALL]
+            group, file, offset, length, row = self.packer.list_groups(some)
+            found += overlaps(documents, some.take(group) + row, file, offset, length)
+        return found
+
+    def _first_rows_with(self, file: int, offset: int, length: int) -> Iterator[int]:
+        table = self.packer.table
+        first, stop = np.searchsorted(table[:, 2], [file, file + 1])
+        before, stop = first + np.searchsorted(table[first:stop, 3], [offset + 1, offset + length])
+        for index in range(max(first, before - 1), stop):
+            groups, start = Groups(*self.groups[index].tolist()), offset - int(table[index, 3])
+            own = range(table[index, 0], table[index, 0] + groups.num_rows, groups.rows_each)
+            size = groups.tokens_each
+            yield from own[max(0, start) // size : -(-(start + length) // size)]
+
+    @cached_property
+    def packer(self) -> "_Packer":
+        return _Packer([self.documents], self.groups, self.seq_len)
+
+    @property
+    def kept(self) -> int:
+        """The most tokens that are kept of a document which is longer than a row."""
+        return {"truncate": self.seq_len, "drop": 0}.get(self.source.overlong or "", INT64_MAX)
+
+    @property
+    def multiple(self) -> int:
+        return math.gcd(self.source.pad_to_multiple, self.seq_len)
+
     @property
     def has_fit_length(self) -> bool:
         return 1 < self.seq_len <= _MAX_SEQ_LEN
@@ -86,7 +119,7 @@ class BestFit(Packed):
         return _table([own for span in self.documents.spans for own in self._groups_of(span)])
 
     def stats(self, numbers: NDArray[np.int64], options: ReadOptions) -> PackStats:
-        stats = _Packer([self.documents], self.groups, self.seq_len).stats(numbers, options)
+        stats = self.packer.stats(numbers, options)
         # A group comes once for each of its rows that is sampled.
         return PackStats(*(stats / stats[:, :1]).sum(axis=0).tolist())
 
@@ -111,6 +144,10 @@ class Whole(Packed):
     def stats(self, numbers: NDArray[np.int64], options: ReadOptions) -> PackStats:
         return self._counted[1]
 
+    @property
+    def num_overlong(self) -> int:
+        return int(self._counted[1].overlong)
+
     def check(self) -> None:
         super().check()
         source, seq_len = self.source, self.seq_len
@@ -119,7 +156,7 @@ class Whole(Packed):
                 f"The pad_to_multiple of source {source.name!r}, {source.pad_to_multiple:,}, must "
                 f"divide the seq_len, {seq_len:,}. Change one of them."
             )
-        if not source.overlong and (count := int(self._counted[1].overlong)):
+        if not source.overlong and (count := self.num_overlong):
             raise RecipeError(
                 f"Source {source.name!r} has {count:,} document{'s' * (count > 1)} longer than "
                 f'the seq_len, {seq_len:,}. Raise that, or set overlong to "drop", "truncate" or '
@@ -143,11 +180,9 @@ class Whole(Packed):
     def _groups_of(self, span: Span) -> Iterator[Groups]:
         """With one row each, until they are counted."""
         num_full, size, rest = self.division_of(span)
-        kept = {"truncate": self.seq_len, "drop": 0}.get(self.source.overlong or "", INT64_MAX)
-        multiple = math.gcd(self.source.pad_to_multiple, self.seq_len)
         for number in range(num_full + 1):
             tokens = span.first_token + number * size, size if number < num_full else rest
-            yield Groups(1, 0, span.file_index, *tokens, 1, False, kept, multiple)
+            yield Groups(1, 0, span.file_index, *tokens, 1, False, self.kept, self.multiple)
 
 
 class _Packer:
@@ -158,6 +193,15 @@ class _Packer:
         table[:, 0] = np.cumsum(groups[:, 0]) - groups[:, 0]
         table[:, 1] = self.search.places_of(groups[:, 2])
         self._kernel = kernels.GroupTable(self.search.kernel, table, seq_len)
+        self._arguments, self.table = (sources, groups, seq_len), table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Packer, self._arguments
+
+    def list_groups(self, rows: Numbers) -> tuple[Numbers, ...]:
+        """For the group of each of `rows`: its pieces, with their rows in it as the columns."""
+        found = self.search.run(lambda: self._kernel.groups_of(rows), _COUNTING, is_long=True)
+        return found.pieces()
 
     def run(
         self, rows: Numbers, marks: Marks | None, options: ReadOptions, *, is_long: bool

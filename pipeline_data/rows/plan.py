@@ -68,6 +68,12 @@ class Plan(NamedTuple):
         columns: NDArray[np.int64] = starts - starts[np.searchsorted(self.row, self.row)]
         return columns
 
+    def inputs(self, seq_len: int) -> NDArray[np.int64]:
+        """The row, file, offset, length and column of each piece, without a row's last target."""
+        columns = self.columns()
+        length = np.minimum(self.length, seq_len - columns)
+        return np.array([self.row, self.file, self.offset, length, columns])[:, length > 0]
+
     def first_pieces(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The file and the offset of each row's first piece, or -1 if it has none."""
         file, offset = np.full((2, len(self.source)), -1, np.int64)

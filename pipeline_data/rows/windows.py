@@ -1,5 +1,6 @@
 """Windows: row `n` of a file is its `seq_len + 1` tokens from `n * seq_len` on."""
 
+import itertools
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._native import kernels
-from ..corpus.documents import Documents, IndexSearch, Span, open_ends
+from ..corpus.documents import Documents, IndexSearch, open_ends
 from ..order.balance import Costs
 from ..order.schedule import Draws
 from ..storage.ranges import ReadOptions
@@ -26,16 +27,38 @@ class Windows(Rows):
         super().__init__(documents, seq_len, earlier_unit)
         unit = earlier_unit or self.recipe.max_seq_len or self.recipe.seq_len
         is_set = earlier_unit or self.recipe.max_seq_len
-        if unit % seq_len == 0 and (is_set or any(s.num_tokens > unit for s in documents.spans)):
+        if unit % seq_len == 0 and (is_set or self.longest_run > unit):
             self.unit = unit
+
+    @property
+    def longest_run(self) -> int:
+        """The most tokens that windows are cut from in one go."""
+        return max((span.num_tokens for span in self.documents.spans), default=0)
 
     @cached_property
     def num_rows(self) -> int:
-        return sum(map(self.num_rows_of, self.documents.spans))
+        return self._first_rows[-1]
 
-    def num_rows_of(self, span: Span) -> int:
-        """Only whole units count, and the last token of a file can only be a target."""
-        return max(0, span.num_tokens - 1) // self.unit * (self.unit // self.seq_len)
+    def num_rows_in(self, num_tokens: int) -> int:
+        """Only whole units count, and the last token can only be a target."""
+        return max(0, num_tokens - 1) // self.unit * (self.unit // self.seq_len)
+
+    def rows_of(self, pass_index: int, documents: NDArray[np.int64]) -> list[tuple[int, int]]:
+        found, spans = [], self.documents.spans
+        for which, (file, offset, length) in enumerate(documents.tolist()):
+            place = file - spans[0].file_index
+            own, start = (
+                range(*self._first_rows[place : place + 2]),
+                offset - spans[place].first_token,
+            )
+            rows = own[max(0, start) // self.seq_len : -(-(start + length) // self.seq_len)]
+            found += [(which, row) for row in rows]
+        return found
+
+    @cached_property
+    def _first_rows(self) -> list[int]:
+        counts = (self.num_rows_in(span.num_tokens) for span in self.documents.spans)
+        return [0, *itertools.accumulate(counts)]
 
     @property
     def finder(self) -> type[Finder]:
@@ -54,7 +77,7 @@ class Windows(Rows):
 
     @property
     def num_tail_tokens(self) -> int:
-        last_targets = sum(self.num_rows_of(span) > 0 for span in self.documents.spans)
+        last_targets = sum(self.num_rows_in(s.num_tokens) > 0 for s in self.documents.spans)
         return self.documents.num_tokens - self.num_rows * self.seq_len - last_targets
 
     def stats(self, numbers: NDArray[np.int64], options: ReadOptions) -> PackStats:
@@ -85,7 +108,7 @@ class _WindowFinder(Finder):
             first_windows[source] = window
             for span in own.documents.spans:
                 table.append((window, span.file_index, span.first_token))
-                window += own.num_rows_of(span)
+                window += own.num_rows_in(span.num_tokens)
         self._table = kernels.WindowTable(first_windows, np.array(table, np.int64), self.seq_len)
         self._recipe = own.recipe
         self._search: tuple[set[int], IndexSearch] | None = None

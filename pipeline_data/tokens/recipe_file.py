@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .. import _checks
+from ..corpus.document_lists import DocumentList
 from ..errors import PipelineDataError, RecipeError, TokenFileError
 from ..formats.manifest import MANIFEST_NAME, RECIPE_NAME, Manifest
 from ..storage.paths import LOCAL, read_whole, store_of
@@ -133,7 +134,9 @@ def _assignments(settings: Any, leave_out: Sequence[str] = ()) -> list[str]:
         value = getattr(settings, key)
         if isinstance(value, np.dtype):
             value = value.name if value.isnative else value.str
-        if key not in leave_out and value not in (parameter.default, ()):
+        if isinstance(value, DocumentList):
+            lines.append(f"{key} = {value.numbers.tolist()}")
+        elif key not in leave_out and value not in (parameter.default, ()):
             lines.append(assignment(key, value))
     return lines
 
@@ -173,7 +176,7 @@ def _arguments(
 
 
 def _value(key: str, value: Any, base_dir: str) -> Any:
-    if key == "index_dir":
+    if key in ("index_dir", "select"):
         return _path(value, base_dir)
     if key in _LISTS_OF_PATHS:
         return [_path(path, base_dir) for path in (value if _is_list(value) else [value])]

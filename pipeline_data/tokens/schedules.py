@@ -24,7 +24,8 @@ class SourceRows:
     def of(self, source: int, seq_len: int, earlier_unit: int | None = None) -> Rows:
         if (key := (source, seq_len, earlier_unit)) not in self._made:
             documents = self._documents[source]
-            rows = KINDS[documents.source.packing](documents, seq_len, earlier_unit)
+            kind = KINDS[documents.source.packing, documents.source.shuffle]
+            rows = kind(documents, seq_len, earlier_unit)
             self._made[key] = self._made.setdefault((source, seq_len, rows.unit), rows)
         return self._made[key]
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import _checks
+from ..corpus.document_lists import DocumentList, GivenList, checked_list
 from ..errors import RecipeError
 from ..formats.dtypes import token_dtype
 from ..rows.kinds import KINDS
@@ -32,8 +33,8 @@ class Source:
         weight: Its share of the samples. If no source has a weight, they follow the sizes.
         dtype: The type of the ids in files without a header, such as "uint16".
         max_passes: The stream ends before it would read the source more often than this.
-        validation_tokens: Hold out this many tokens from its end.
-        validation_fraction: Or hold out this share of its tokens, from its end.
+        validation_tokens: Hold out this many tokens from its end, or from its shuffled documents.
+        validation_fraction: Or hold out this share of its tokens.
         validation_paths: Or hold out these files. With no `paths`, the source is only validated on.
         packing: How its rows are made: "windows" of the file, or whole documents by "best_fit"
             (which cuts a few, and needs no time to start) or "whole" (which cuts none that fits).
@@ -41,6 +42,10 @@ class Source:
         overlong: What "whole" does with a document that is longer than a row: "split", "truncate"
             or "drop". By default that is an error.
         pad_to_multiple: "whole" pads each document to a multiple of this many tokens.
+        shuffle: What gets a new order in every pass: its "rows", or its "documents", which then
+            make new rows.
+        select: With `shuffle="documents"`, the only documents to use: their numbers, or the path of
+            a `.npy` or a text file that has them.
         loss_mask_paths: A mask for each file of `paths`, in their order.
         validation_loss_mask_paths: The same for `validation_paths`.
         ignore_loss_mask: Do not apply masks that are found beside the tokens.
@@ -70,6 +75,8 @@ class Source:
     validation_loss_mask_paths: tuple[str, ...] | None = field(default=None, metadata=_NOT_IN_STATE)
     index_dir: str | None = field(default=None, metadata=_NOT_IN_STATE)
     storage_options: dict[str, Any] | None = field(default=None, hash=False, metadata=_NOT_IN_STATE)
+    shuffle: str = "rows"
+    select: str | DocumentList | None = field(default=None, metadata=_NOT_IN_STATE)
 
     def __init__(
         self,
@@ -86,6 +93,8 @@ class Source:
         boundaries: str = "delimiter",
         overlong: str | None = None,
         pad_to_multiple: int = 1,
+        shuffle: str = "rows",
+        select: GivenList | None = None,
         loss_mask_paths: Paths | None = None,
         validation_loss_mask_paths: Paths | None = None,
         ignore_loss_mask: bool = False,
@@ -126,7 +135,9 @@ class Source:
             validation_fraction=_amount(f"validation_fraction {of}", validation_fraction),
             validation_paths=validation_paths,
             ignore_loss_mask=_checks.flag(f"ignore_loss_mask {of}", ignore_loss_mask),
-            packing=_one_of(f"packing {of}", packing, *KINDS),
+            packing=_one_of(f"packing {of}", packing, *dict.fromkeys(p for p, _ in KINDS)),
+            shuffle=_one_of(f"shuffle {of}", shuffle, *(s for p, s in KINDS if p == packing)),
+            select=None if select is None else checked_list(f"select {of}", select),
             boundaries=_one_of(f"boundaries {of}", boundaries, "delimiter", "index"),
             overlong=overlong,
             pad_to_multiple=_integer(f"pad_to_multiple {of}", pad_to_multiple, 1),
@@ -162,7 +173,7 @@ class Source:
     @property
     def needs_ends(self) -> bool:
         """Whether its rows depend on where its files say that documents end."""
-        return self.is_packed or self.boundaries == "index"
+        return self.is_packed or self.boundaries == "index" or self.shuffle == "documents"
 
     def _check_options_fit(self) -> None:
         if self.packing != "whole" and (self.overlong or self.pad_to_multiple > 1):
@@ -171,6 +182,8 @@ class Source:
                 f'Source {self.name!r} has {key}, which only packing="whole" takes. Set that '
                 f"packing, or leave {key} out."
             )
+        if self.select is not None and self.shuffle != "documents":
+            raise RecipeError(f'Source {self.name!r} has select, which needs shuffle="documents".')
         for files, masks in (
             ("paths", "loss_mask_paths"),
             ("validation_paths", "validation_loss_mask_paths"),

@@ -20,7 +20,7 @@ STATE_VERSION = 3
 
 _FIRST_WITH_TAILS = 3  # the digests of an earlier version cover only the start of each file
 # The keys of a fingerprint that describe files. All others are options.
-_OF_FILES = ("files", "tokens", "digests", "ends", "delimiters", "masks")
+_OF_FILES = ("files", "tokens", "digests", "ends", "delimiters", "masks", "selection")
 
 _AFTER_A_FAULT = (
     " If the run has trained without its masks, on a shard of zeros or on files that are now "
@@ -154,6 +154,8 @@ class History:
 
 def _change_of_files(spans: Sequence[Span], then: dict[str, Any], now: dict[str, Any]) -> str:
     digests = then["digests"]
+    if digests == now["digests"] and then.get("selection") != now.get("selection"):
+        return "has other documents: its select, or what it holds out, has changed"
     known = set(_split(digests))
     pairs = zip(spans, _split(now["digests"]), strict=True)
     new = [str(span.file.path) for span, digest in pairs if digest not in known]

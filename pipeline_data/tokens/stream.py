@@ -21,6 +21,7 @@ from ..storage.ranges import DEFAULT_OPTIONS, ReadOptions
 from .recipe import Recipe
 from .schedules import SourceRows, training_schedule, validation_schedule
 from .state import History
+from .tracing import Document, DocumentsInRows, Tracer
 
 
 class Locations(NamedTuple):
@@ -87,8 +88,8 @@ class TokenStream:
         files: The split's `TokenFile`s, source by source.
         num_windows: The rows in one pass over each source at the first `seq_len`, by name.
         num_steps: How many steps it has, or None if it is endless.
-        corpus, rows, schedule, token_files, history: For the package's own use. They may change in
-            any release.
+        corpus, rows, schedule, token_files, history, tracer: For the package's own use. They may
+            change in any release.
 
     Example:
         >>> stream = TokenStream(Recipe([Source("web", "web.npy")], seq_len=8, global_batch_size=4))
@@ -121,6 +122,7 @@ class TokenStream:
         else:
             self.schedule, unit = validation_schedule(recipe, self.rows, seq_len), seq_len
         self.history = History(recipe, split, seq_len, self.rows, self.schedule.timeline)
+        self.tracer = Tracer(self)
         self.files = tuple(span.file for span in self.corpus.spans)
         self.num_windows = {
             source.name: self.rows.of(index, seq_len, unit).num_rows
@@ -172,9 +174,23 @@ class TokenStream:
 
     def pieces(self, step: int, rows: WhichRows = None) -> Pieces:
         """All the pieces of `rows` of the step's global batch. It reads no token."""
-        plan = self.plan(step, rows)
-        length = np.minimum(plan.length, self.seq_len_at(step))  # one more is read as a target
-        return Pieces(np.asarray(plan.row), np.asarray(plan.file), np.asarray(plan.offset), length)
+        return Pieces(*self.plan(step, rows).inputs(self.seq_len_at(step))[:4].copy())
+
+    def documents(self, step: int, rows: WhichRows = None) -> DocumentsInRows:
+        """The documents in `rows` of the step's global batch. It reads their ends, and no token."""
+        return self.tracer.documents_in(self.plan(step, rows), self.seq_len_at(step))
+
+    def document(self, source: str, number: int) -> Document:
+        """A document of the source with that name, whichever split has it."""
+        return self.tracer.document(self.tracer.index_of(source), number)
+
+    def steps_of(self, source: str, document: int, *, end_step: int) -> list[tuple[int, int]]:
+        """Every (step, row) before `end_step` whose inputs have a part of a document, in order.
+
+        It runs the order backwards, and visits no step.
+        """
+        index, end_step = self.tracer.index_of(source), _checks.integer("end_step", end_step)
+        return self.tracer.steps_of(index, [document], end_step).popitem()[1]
 
     def batch(
         self,

@@ -44,6 +44,8 @@ KERNELS = [
     "windows",
     "around",
     "lay_out_rows",
+    "passes",
+    "texts",
 ]
 
 
@@ -91,6 +93,19 @@ def around(table, memory, num_threads, **wanted):
     finished(indexes_of(table, memory).around(**wanted), num_threads)
 
 
+def passes(bounds, stride, file_starts, seq_len, kept, multiple, num_rows, numbers, marks, wanted):
+    selection = kernels.Selection(bounds, stride, file_starts, first_file=0)
+    made = [kernels.WindowPass(selection, 1, seq_len, True)]
+    made += [kernels.PackedPass(selection, 1, seq_len, kept, multiple, num_rows, c) for c in (0, 1)]
+    for own in made:
+        own.rows_of(wanted)
+        kernels.find_in_passes((own,) * len(marks), numbers, seq_len, marks)
+
+
+def texts(token_starts, text_starts, leads, ids):
+    kernels.TextFinder(b"abbcd", token_starts, b"bbcdab", text_starts, leads).find(ids)
+
+
 @pytest.fixture
 def entry(tmp_path):
     return write_entry(tmp_path / "tokens.bin", np.arange(100, dtype=np.uint16))
@@ -102,6 +117,7 @@ def sound_call(entry):
     table = table_of([entry], SEQ_LEN)
     functions = {"draws": draws, "pieces": pieces, "fill": fill, "read": partial(read, table)}
     functions |= {"packed": packed, "windows": windows, "around": around}
+    functions |= {"passes": passes, "texts": texts}
 
     def make(name, n=4):
         def zeros(dtype=np.int64):
@@ -199,6 +215,24 @@ def sound_call(entry):
                 "places": rows % 2,
                 "offsets": rows % 200,
                 "lengths": 1 + rows % 99,
+            },
+            "passes": {
+                "bounds": int64([0, 3, 3, 50, 60, 200, 201, 300]),
+                "stride": 1,
+                "file_starts": int64([0, 60]),
+                "seq_len": SEQ_LEN,
+                "kept": 999,
+                "multiple": 1,
+                "num_rows": 9,
+                "numbers": rows % 6,
+                "marks": marks,
+                "wanted": int64([1, 2, 6]),
+            },
+            "texts": {
+                "token_starts": int64([0, 2, 3, 5]),
+                "text_starts": int64([0, 4, 6]),
+                "leads": int64([(0, 1, 0), (1, 0, 1)]),
+                "ids": (rows % 4).astype(np.uint32),
             },
             "lay_out_rows": {
                 "rows": rows // 2,

@@ -32,14 +32,14 @@ class Alone(Rows):
         return [piece._replace(length=min(piece.length, self.seq_len))]
 
 
-del KINDS["alone"]  # so that other tests' messages do not name it
+del KINDS["alone", "rows"]  # so that other tests' messages do not name it
 
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     with pytest.raises(RecipeError, match="packing"):
         Source("a", "a.bin", packing="alone")
-    monkeypatch.setitem(KINDS, "alone", Alone)
+    monkeypatch.setitem(KINDS, ("alone", "rows"), Alone)
     path = write_megatron(tmp_path / "a", TOKENS, lengths=LENGTHS)
     write_raw(f"{path}.loss", TOKENS % 4 > 0, "uint8")
     return Source("a", path, packing="alone")
@@ -67,6 +67,9 @@ def test_it_is_mixed_balanced_validated_and_resumed(source, tmp_path):
             assert sorted(batch.source_ids.tolist()) == [0] * 4 + [1] * 4
     held_out = stream_of(own, other, seq_len=8, split="validation").batch(0).input_ids
     assert sorted(held_out[:, 0]) == [0] * 6 + TOKENS[STARTS[-2:]].tolist()
+    rows = stream.documents(2)
+    row, number = next((r, n) for r, s, n in zip(*rows[:3], strict=True) if s == 0)
+    assert (2, row) in stream.steps_of("a", number, end_step=3)
     assert stream.resume_step(loader.state_dict()) == 3
     changed = stream_of(dataclasses.replace(own, packing="best_fit"), other, seq_len=8)
     with pytest.raises(StateError, match="had the packing 'alone' and now has 'best_fit'"):

@@ -5,8 +5,8 @@ import hashlib
 import numpy as np
 import pytest
 
-from pipeline_data import Phase, Recipe, TokenStream
-from tests.corpora import counting_source, first_tokens
+from pipeline_data import Phase, Recipe, Source, TokenStream
+from tests.corpora import counting_source, first_tokens, write_megatron
 
 
 @pytest.fixture
@@ -52,3 +52,20 @@ def test_a_state_of_format_version_1_loads(recipe):
         'WVJL","files":3,"tokens":3304}},"split":"train"}'
     )
     assert TokenStream(recipe).resume_step({"version": 1, "step": 35, "history": history}) == 35
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "GOLD0"),
+        ({"packing": "best_fit"}, "GOLD1"),
+        ({"packing": "whole", "overlong": "split", "select": range(0, 400, 3)}, "GOLD2"),
+    ],
+)
+def test_the_order_of_shuffled_documents(tmp_path, options, expected):
+    lengths = [1 + number * number % 23 for number in range(400)]
+    path = write_megatron(tmp_path / "a", np.arange(sum(lengths)), lengths=lengths)
+    source = Source("a", path, shuffle="documents", validation_tokens=300, **options)
+    stream = TokenStream(Recipe([source], seq_len=16, global_batch_size=50, seed=2026))
+    inputs = np.array([stream.batch(step).input_ids for step in [*range(9), 10**9]], "<i8")
+    assert hashlib.sha256(inputs.tobytes()).hexdigest()[:16] == expected

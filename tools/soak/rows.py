@@ -76,6 +76,8 @@ class Rows:
             shift, unit = course(name)
             rows, unit_rows = self._cut(name, seq_len, unit), unit // seq_len
             position = carried[name] + before[name] + shift
+            if self._sources[name].shuffle == "documents":
+                rows = self._cut(name, seq_len, unit, position // len(rows))
             found = ORDER.row_at(self._recipe, name, position, len(rows) // unit_rows, unit_rows)
             return list(self._sources).index(name), rows[found]
 
@@ -121,8 +123,13 @@ class Rows:
         unit = self._recipe.max_seq_len or self._recipe.seq_len
         return seq_len if unit % seq_len else unit
 
-    def _cut_anew(self, name: str, seq_len: int, unit: int) -> list[Row]:
+    def _cut_anew(self, name: str, seq_len: int, unit: int, pass_index: int = 0) -> list[Row]:
         source, files = self._sources[name], self._files[name]
+        if source.shuffle == "documents":
+            select = source.select if self._is_training else None
+            return _shuffled(
+                self._recipe, source, _joined(files), select, pass_index, seq_len, unit
+            )
         if self._is_packed(name):
             return [row for file in files for row in _packed(source, file, seq_len)]
         return [
@@ -148,10 +155,49 @@ def _windows(recipe: Recipe, source: Source, file: File, seq_len: int, unit: int
 
 
 def _packed(source: Source, file: File, seq_len: int) -> list[Row]:
-    documents, multiple = list(itertools.pairwise([0, *file.ends])), source.pad_to_multiple
-    options = source.packing, source.overlong, multiple
+    documents = list(itertools.pairwise([0, *file.ends]))
+    options = source.packing, source.overlong, source.pad_to_multiple
+    rows = ORDER.packed_rows(documents, len(file.tokens), seq_len, *options)
+    return _of_pieces(rows, file, seq_len, source.pad_to_multiple)
+
+
+def _joined(files: list[File]) -> File:
+    starts = np.cumsum([0, *(len(file.tokens) for file in files)]).tolist()
+    ends = [start + end for start, file in zip(starts, files, strict=False) for end in file.ends]
+    masks = [file.mask for file in files if file.mask is not None]
+    return File(
+        np.hstack([file.tokens for file in files]), ends, np.hstack(masks) if masks else None
+    )
+
+
+def _shuffled(
+    recipe: Recipe,
+    source: Source,
+    file: File,
+    select: Any,
+    pass_index: int,
+    seq_len: int,
+    unit: int,
+) -> list[Row]:
+    documents = list(itertools.pairwise([0, *file.ends]))
+    documents = documents if select is None else [documents[number] for number in select]
+    arguments = documents, recipe.seed, source.name, pass_index, seq_len
+    if source.packing != "windows":
+        options = source.packing, source.overlong, source.pad_to_multiple
+        return _of_pieces(ORDER.shuffled_rows(*arguments, *options), file, seq_len, options[2])
+    rows, all_targets = [], _targets_of(file)
+    for places in np.array(ORDER.shuffled_windows(*arguments, unit)):
+        ends = np.isin(places[:-1] + 1, file.ends)
+        targets = np.where(
+            ends & recipe.ignore_boundary_targets, NO_TARGET, all_targets[places[1:]]
+        )
+        rows.append(Row(file.tokens[places[:-1]], targets, np.append(True, ends[:-1])))
+    return rows
+
+
+def _of_pieces(all_pieces: list[Any], file: File, seq_len: int, multiple: int) -> list[Row]:
     rows, ends, targets = [], set(file.ends), _targets_of(file)
-    for pieces in ORDER.packed_rows(documents, len(file.tokens), seq_len, *options):
+    for pieces in all_pieces:
         row = Row(np.zeros(seq_len, np.int64), np.full(seq_len, NO_TARGET), np.zeros(seq_len, bool))
         column = 0
         for offset, length in pieces:

@@ -69,6 +69,8 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
     for name in names:
         kind, is_masked = random.choice(["npy", "raw", "megatron"]), random.random() < 0.3
         options = _random_rows(random) if has_delimiter or kind == "megatron" else {}
+        if (has_delimiter or kind == "megatron") and random.random() < 0.3:
+            options["shuffle"] = "documents"
         options["dtype"] = random.choice(["uint16", "uint32"])
         options["weight"] = random.choice([1, 2, 7, 0.3]) if has_weights else None
         for split, key, count in [
@@ -76,7 +78,10 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
             ("validation", "validation_", 1),
         ]:
             files[split][name] = [
-                _random_file(random, split, delimiters, is_masked) for _ in range(count)
+                _random_file(
+                    random, split == "train" and "shuffle" not in options, delimiters, is_masked
+                )
+                for _ in range(count)
             ]
             for number, file in enumerate(files[split][name]):
                 _write(folder / split / name / str(number), file, kind, options["dtype"])
@@ -85,6 +90,9 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
             if is_masked:
                 masks = [f"{root}/{split}-masks/{name}/{number}.npy" for number in range(count)]
                 options[f"{key}loss_mask_paths"] = masks
+        if "shuffle" in options and random.random() < 0.5:
+            count = sum(len(file.ends) for file in files["train"][name])
+            options["select"] = [0, *random.sample(range(count), count - count // 4)]
         sources.append(Source(name, **options))
     first_start = 50 if "batch_size_ramp" in settings else 1  # a ramp must be over by then
     starts = sorted(random.sample(range(first_start, 100), random.randint(0, 5)))
@@ -164,11 +172,13 @@ def _random_phase(random: Random, start_step: int, names: list[str]) -> Phase:
     return Phase(start_step, **dict(random.sample(changes, random.randint(1, len(changes)))))
 
 
-def _random_file(random: Random, split: str, delimiters: Delimiters, is_masked: bool) -> File:
+def _random_file(
+    random: Random, may_be_large: bool, delimiters: Delimiters, is_masked: bool
+) -> File:
     generator = np.random.default_rng(random.getrandbits(32))
     # Small files are read many times over, and large ones have several groups to pack.
     sizes = [(1000, 4), (1000, 30), (4000, 10), (4000, 150), (20_000, 30), (60_000, 150)]
-    size, mean_length = random.choice(sizes if split == "train" else sizes[:2])
+    size, mean_length = random.choice(sizes if may_be_large else sizes[:2])
     ends = np.cumsum([5, *2 + generator.geometric(1 / mean_length, size // mean_length)])
     tokens, starts = generator.integers(2, 50_000, ends[-1]), np.array([0, *ends[:-1]])
     for places, token in zip((ends - 1, starts), delimiters, strict=True):

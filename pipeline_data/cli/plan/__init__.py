@@ -16,7 +16,7 @@ from .rows import request_lines, request_report, row_lines, row_reports
 def run(arguments: argparse.Namespace) -> int:
     stream = TokenStream(Recipe.from_toml(arguments.recipe))
     schedule, ramp = stream.schedule, _ramp(stream)
-    asked = arguments.steps or stream.num_steps or _steps_of_one_pass(stream)
+    asked = arguments.steps or stream.num_steps or steps_of_one_pass(stream)
     if arguments.tokens:
         asked = schedule.timeline.step_at(arguments.tokens, of_tokens=True)
     steps = min(asked, schedule.end_step)
@@ -62,7 +62,7 @@ def _ramp(stream: TokenStream) -> Report | None:
     return {**ramp._asdict(), "end_step": max(changes)} if changes else None
 
 
-def _steps_of_one_pass(stream: TokenStream) -> int:
+def steps_of_one_pass(stream: TokenStream) -> int:
     """Until as many tokens are drawn as the sources have in rows, and the last phase has begun."""
     timeline = stream.schedule.timeline
     cursors = (timeline.cursors_of(source) for source in range(len(timeline.names)))
@@ -93,7 +93,8 @@ def _source(stream: TokenStream, index: int) -> Report:
         "name": rows.source.name,
         "files": size.num_files,
         "tokens": size.num_tokens,
-        "validation_tokens": size.num_tokens - rows.documents.num_tokens,
+        "validation_tokens": size.num_held_out,
+        "unselected_tokens": size.num_tokens - size.num_held_out - rows.documents.num_tokens,
         "tail_tokens": rows.num_tail_tokens,
         "windows": rows.num_rows,
         "tokens_drawn": 0,
@@ -126,10 +127,13 @@ def _lines(report: Report) -> Iterator[str]:
         "files": "files",
         "tokens": "tokens",
         "validation": "validation_tokens",
+        "not selected": "unselected_tokens",
         "file tails": "tail_tokens",
         "tokens drawn": "tokens_drawn",
         "passes": "passes",
     }
+    if not any(source["unselected_tokens"] for source in report["sources"]):
+        del columns["not selected"]
     yield from table(
         [*columns, "first repeats"],
         (

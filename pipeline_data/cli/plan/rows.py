@@ -104,7 +104,7 @@ def request_report(stream: TokenStream, phases: list[Report]) -> Report | None:
         counts = {_requests_a_piece(stream, span.file_index) for span in documents.spans}
         all_ends = documents.opened_ends() if documents.source.needs_ends else []
         is_searched = any(ends.array and ends.array.store.is_remote for ends in all_ends)
-        is_one_piece = not documents.source.is_packed
+        is_one_piece = not documents.source.is_packed and not documents.selection
         if not is_searched and (counts == {0} or (len(counts) == 1 and is_one_piece)):
             return counts.pop()
         is_exact = False

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...corpus.selection import MOST_DOCUMENTS
 from ...formats.manifest import Manifest
 from ...tokens.recipe_file import assignment
 
@@ -28,6 +29,10 @@ def recipe_text(manifest: Manifest) -> str:
         lines += ["", "[[sources]]", assignment("name", name)]
         if has_masks:
             lines += _packing(max(shard["longest"] for shard in shards))
+            # A folder that an earlier release began must end with the order that it would have had.
+            count = sum(shard["documents"] for shard in shards)
+            if not manifest.is_of_earlier_release and count <= MOST_DOCUMENTS:
+                lines.append(assignment("shuffle", "documents"))
         elif manifest.eot_token_id is None:
             lines.append('boundaries = "index"  # no token marks the ends of documents')
         lines.append(assignment("paths", [f"{shard['name']}.bin" for shard in shards]))

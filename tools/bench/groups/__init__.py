@@ -7,6 +7,7 @@ NAMES = (
     "loader",
     "trainer_thread",
     "packing",
+    "documents",
     "long_context",
     "start",
     "samplers",

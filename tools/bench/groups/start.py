@@ -86,8 +86,8 @@ def _beside_megatron(setting: Setting) -> Iterator[Case]:
         jobs = {STREAM: partial(_our_start, corpus)}
         if setting.peers:
             cache = corpus.paths[0].with_name("megatron-cache")
-            jobs[_FIRST] = partial(_megatron_start, corpus, cache, is_first=True)
-            jobs[_CACHED] = partial(_megatron_start, corpus, cache, is_first=False)
+            jobs[_FIRST] = partial(megatron_start, corpus, cache, _NUM_SAMPLES, is_first=True)
+            jobs[_CACHED] = partial(megatron_start, corpus, cache, _NUM_SAMPLES, is_first=False)
         else:
             setting.skipped.append("The start of megatron-core needs --peers.")
         duration, memory = costs(HEADLINE, jobs, setting.size(3, 1))
@@ -103,14 +103,14 @@ def _our_start(corpus: Corpus) -> Cost:
     return cost
 
 
-def _megatron_start(corpus: Corpus, cache: Path, *, is_first: bool) -> Cost:
+def megatron_start(corpus: Corpus, cache: Path, num_samples: int, *, is_first: bool) -> Cost:
     from .. import peers
 
     if is_first:
         shutil.rmtree(cache, ignore_errors=True)
     require(is_first or cache.exists(), "megatron-core has left no cache")
     peers.join_a_world_of_one()
-    build = partial(peers.megatron_dataset, corpus, _NUM_SAMPLES, cache)
+    build = partial(peers.megatron_dataset, corpus, num_samples, cache)
     cost, batch = cost_of(lambda: peers.megatron_batch(build(), range(8)))
     check_rows({name: tensor.numpy() for name, tensor in batch.items()}, None)
     os.sync()  # or the writing of its cache would slow the next contender
