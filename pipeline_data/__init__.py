@@ -15,12 +15,16 @@ if TYPE_CHECKING:
     from .adapters.dataset import SourceDataset as SourceDataset
     from .adapters.jsonl import JsonlSourceAdapter as JsonlSourceAdapter
     from .batch.fields import Batch as Batch
+    from .batch.transforms import Exclude as Exclude
+    from .batch.transforms import FillInTheMiddle as FillInTheMiddle
+    from .batch.transforms import MaskRepeats as MaskRepeats
     from .errors import ExchangeError as ExchangeError
     from .errors import PipelineDataError as PipelineDataError
     from .errors import RecipeError as RecipeError
     from .errors import StateError as StateError
     from .errors import TextFileError as TextFileError
     from .errors import TokenFileError as TokenFileError
+    from .errors import TransformError as TransformError
     from .formats.token_file import TokenFile as TokenFile
     from .loaders.pipeline.loader import PipelineLoader as PipelineLoader
     from .loaders.pipeline.step_batch import StepBatch as StepBatch
@@ -73,6 +77,10 @@ _MODULE_OF = {
     "TransposedLoader": "loaders.transposed.loader",
     "DistributedSamplerChunkByNode": "samplers.chunk_by_node",
     "StatelessResumableDistributedSampler": "samplers.resumable",
+    "Exclude": "batch.transforms",
+    "FillInTheMiddle": "batch.transforms",
+    "MaskRepeats": "batch.transforms",
+    "TransformError": "errors",
     "Batch": "batch.fields",
     "SAMPLES_PER_STEP": "tokens.read_once",
     "ReadOnceDataset": "tokens.read_once",

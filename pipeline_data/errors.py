@@ -17,6 +17,10 @@ class RecipeError(PipelineDataError, ValueError):
     """A recipe contradicts itself, its files or the parallel layout."""
 
 
+class TransformError(PipelineDataError):
+    """A function among a source's transforms has raised, or has made a row that is not sound."""
+
+
 class StateError(PipelineDataError, ValueError):
     """A saved state does not belong to what it is loaded into."""
 

@@ -12,7 +12,7 @@ from ..corpus.masks import Mask, bad_value_error
 from ..errors import TokenFileError
 from ..formats.dtypes import ID_LIMIT
 from ..formats.token_file import TokenFile
-from ..rows.plan import Marks, Plan, blank_marks
+from ..rows.plan import Marks, Plan, blank_marks, marks_bytes
 from ..storage.arrays import FileArray
 from ..storage.ranges import (
     DEFAULT_OPTIONS,
@@ -25,19 +25,27 @@ from ..storage.ranges import (
     read_ranges,
 )
 from .assembly import Bytes, CompactRows, RowRule
+from .changes import Change, Edit, Editable, counter_of
 from .fields import Batch
+
+Edits = Sequence[tuple[Change, Edit]]
 
 
 class TokenFiles:
     """The files that a plan's `file` is an index into, with their loss masks."""
 
     def __init__(
-        self, files: Sequence[TokenFile], masks: Sequence[Mask | None], vocab_size: int | None
+        self,
+        files: Sequence[TokenFile],
+        masks: Sequence[Mask | None],
+        vocab_size: int | None,
+        largest_id: int = 0,
     ) -> None:
-        self._files, self._masks, self.vocab_size = files, masks, vocab_size
+        """`largest_id` is that which a transform may write."""
+        self._arguments, self.vocab_size = (files, masks, vocab_size, largest_id), vocab_size
         dtypes = {file.dtype for file in files}
         # The bytes of a token in a compact row, whichever dtype its file has.
-        self.width = 2 if all(dtype.itemsize <= 2 for dtype in dtypes) else 4
+        self.width = 2 if largest_id < 2**16 and all(dtype.itemsize <= 2 for dtype in dtypes) else 4
         limits = {dtype: min(np.iinfo(dtype).max + 1, vocab_size or ID_LIMIT) for dtype in dtypes}
         arrays, self._mask_places = [file.array for file in files], []  # masks follow all tokens
         for mask in masks:
@@ -52,7 +60,7 @@ class TokenFiles:
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenFiles, (self._files, self._masks, self.vocab_size)
+        return TokenFiles, self._arguments
 
     def arrays_of(self, file: int) -> dict[int, FileArray]:
         """Its tokens and any mask, by their places in the table."""
@@ -86,9 +94,23 @@ class RowReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return RowReader, (self.files, self.rule)
 
-    def read(self, plan: Plan, options: ReadOptions = DEFAULT_OPTIONS) -> CompactRows:
+    def read(
+        self, plan: Plan, options: ReadOptions = DEFAULT_OPTIONS, edits: Edits = ()
+    ) -> CompactRows:
         tokens = np.empty((len(plan.source), self.row_bytes), np.uint8)
-        return CompactRows(tokens, self._read(plan, None, tokens, options))
+        if not edits:
+            return CompactRows(tokens, self._read(plan, None, tokens, options))
+        # An assembly without fields decides the segments, which the edits then cannot move.
+        seq_len = self.rule.seq_len
+        marks = np.empty((len(tokens), marks_bytes(seq_len)), np.uint8)
+        self._read(plan, self.rule.outputs(Batch(), len(tokens), marks), tokens, options)
+        ids = tokens.view(f"u{self.files.width}")
+        editable = Editable(ids, marks, kernels.RowEditor(tokens, marks, seq_len))
+        for change, edit in edits:
+            num_touched = edit(editable)
+            if options.tally is not None:
+                options.tally[counter_of(change)] += num_touched
+        return CompactRows(tokens, marks)
 
     def read_and_assemble(
         self,
@@ -96,9 +118,14 @@ class RowReader:
         batch: Batch,
         marks: Marks | None = None,
         options: ReadOptions = DEFAULT_OPTIONS,
+        edits: Edits = (),
     ) -> None:
-        """`read` and `assemble` in one pass, while each row is still in the processor's cache."""
-        self._read(plan, self.rule.outputs(batch, len(plan.source), marks), None, options)
+        """Without `edits` both are one pass, while each row is still in the processor's cache."""
+        outputs = self.rule.outputs(batch, len(plan.source), marks)
+        if edits:
+            outputs.fill(np.arange(len(plan.source)), *self.read(plan, options, edits))
+        else:
+            self._read(plan, outputs, None, options)
 
     def _read(
         self,

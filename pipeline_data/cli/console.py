@@ -1,16 +1,15 @@
 """What the commands share: output for people and for programs, progress, and the extras."""
 
 import contextlib
-import importlib
 import json
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from types import ModuleType
 from typing import Any, TextIO, TypeVar
 
+from .._extras import import_extra
 from ..errors import PipelineDataError
 
 Report = dict[str, Any]
@@ -77,16 +76,6 @@ def origin_in_words(origin: Report | None) -> str:
     return words if origin["id"] is None else f"{words}, with the id {origin['id']}"
 
 
-def import_extra(module: str, purpose: str) -> ModuleType:
-    package = module.partition(".")[0]
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != package:
-            raise
-        raise CommandError(f"{purpose} needs {package}. Run: pip install {package}") from None
-
-
 @contextlib.contextmanager
 def progress(
     total: int, unit: str, *, delay_seconds: float = 1
@@ -95,7 +84,7 @@ def progress(
     if sys.stderr.isatty():
         try:
             tqdm = import_extra("tqdm", "A progress bar").tqdm
-        except CommandError as error:
+        except PipelineDataError as error:
             if total > 10**8:
                 note(str(error))
         else:

@@ -1,19 +1,22 @@
 """`show`: what was in a step."""
 
 import argparse
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..batch.assembly import CompactRows, RowRule, assemble
+from ..batch.changes import Edit, Editable
 from ..batch.fields import Batch
 from ..corpus.origins import origins_of
 from ..errors import TokenFileError
 from ..formats.dtypes import ID_LIMIT
 from ..formats.token_file import TokenFile
-from ..rows.plan import Plan, blank_marks, segment_ends
+from ..rows.plan import Plan, blank_marks, no_targets, segment_ends
 from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
 from .console import CommandError, Report, counted, note, origin_in_words, print_report, table
@@ -77,6 +80,7 @@ def _row(
         return nothing | {"pieces": [], "segments": []}
     tokens, is_masked, is_padding = _read(stream, plan, rule.seq_len)
     ends, file = _segment_ends(rule, tokens, plan), stream.files[plan.file[0]]
+    touched = _transform(stream, step, row, plan, tokens, is_masked)
     vocabulary, segments = vocabulary_of(file), []
     for start, end in itertools.pairwise(sorted({0, *ends, rule.seq_len})):
         stop = end - sum(is_padding[start:end])
@@ -89,6 +93,7 @@ def _row(
                 "length": end - start,
                 "padding": end - stop,
                 "masked": sum(is_masked[start:stop]),
+                "transforms": [name for name, at in touched if at[start:end].any()],
                 "ends_document": end in ends and _ends_document(stream, plan, start, stop),
                 "text": _text(tokens[first:last], vocabulary) if vocabulary else None,
                 "runs": _runs(tokens[first:last], is_masked[first:last], vocabulary),
@@ -122,6 +127,33 @@ def _read(
         if span.mask:
             is_masked[place] = (~span.mask.read(offset, length)).tolist()
     return tokens, is_masked, is_padding
+
+
+def _transform(
+    stream: TokenStream, step: int, row: int, plan: Plan, tokens: list[int], is_masked: list[bool]
+) -> list[tuple[str, NDArray[np.bool_]]]:
+    """Changes `tokens` and `is_masked`. Returns the positions that each transform has changed."""
+    reader, touched = stream.reader_at(step), []
+
+    def watched(name: str, edit: Edit, editable: Editable) -> int:
+        old_tokens, old_flags = (
+            editable.tokens[0].copy(),
+            no_targets(editable.marks, len(tokens) - 1),
+        )
+        edit(editable)
+        tokens[:], flags = editable.tokens[0].tolist(), no_targets(editable.marks, len(tokens) - 1)
+        for position in np.flatnonzero(flags != old_flags).tolist():
+            is_masked[position + 1] = bool(flags[0, position])
+        is_changed = (editable.tokens[0] != old_tokens)[:-1]
+        # A lost target counts where its token is, which may be in the next segment.
+        is_changed[1:] |= (flags != old_flags)[0, :-1] & ~ends[:-1]
+        touched.append((name, is_changed))
+        return 0
+
+    if edits := stream.edits(step, [row], plan):
+        ends = np.isin(np.arange(1, len(tokens)), [*_segment_ends(reader.rule, tokens, plan)])
+        reader.read(plan, edits=[(c, functools.partial(watched, c.name, e)) for c, e in edits])
+    return touched
 
 
 def _segment_ends(rule: RowRule, tokens: list[int], plan: Plan) -> set[int]:
@@ -188,6 +220,8 @@ def _lines(report: Report) -> Iterator[str]:
                 extent += (
                     ", all padding" if padding == length else f", the last {padding:,} padding"
                 )
+            if segment["transforms"]:
+                extent += f", changed by {' and '.join(segment['transforms'])}"
             yield f"--- row {row['row']}, segment {number}: {extent}"
             yield from (
                 f"--- document {own['document']:,}{origin_in_words(own['origin'])}"

@@ -31,6 +31,11 @@ def segment_ends(marks: Marks, seq_len: int) -> NDArray[np.uint8]:
     return np.unpackbits(marks, axis=1, count=seq_len, bitorder="little")
 
 
+def no_targets(marks: Marks, seq_len: int) -> NDArray[np.uint8]:
+    """[rows, seq_len]: 1 where a position has no target."""
+    return segment_ends(marks[:, _plane_bytes(seq_len) :], seq_len)
+
+
 def bit_plane(flags: NDArray[Any]) -> NDArray[np.uint8]:
     return np.packbits(flags, axis=-1, bitorder="little")
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .. import _checks
+from ..batch.transforms import KINDS, kind_of
 from ..corpus.document_lists import DocumentList
 from ..errors import PipelineDataError, RecipeError, TokenFileError
 from ..formats.manifest import MANIFEST_NAME, RECIPE_NAME, Manifest
@@ -25,7 +26,8 @@ T = TypeVar("T")
 _WHOLE_NUMBERS = {
     *("seq_len", "global_batch_size", "seed", "eot_token_id", "bos_token_id", "vocab_size"),
     *("validation_tokens", "start_step", "skip_steps", "start", "increment", "samples"),
-    *("max_seq_len", "pad_to_multiple"),
+    *("max_seq_len", "pad_to_multiple", "prefix_id", "middle_id", "suffix_id"),
+    *("min_count", "max_period"),
 }
 _LISTS_OF_PATHS = ("paths", "validation_paths", "loss_mask_paths", "validation_loss_mask_paths")
 _MAX_BYTES = 2**28
@@ -117,7 +119,15 @@ def as_toml(recipe: Any, tables: Sequence[str]) -> str:
     lines = _assignments(recipe, leave_out=tables)
     for key in tables:
         for table in getattr(recipe, key):
-            lines += ["", f"[[{key}]]", *_assignments(table)]
+            lines += ["", f"[[{key}]]", *_assignments(table, leave_out=["transforms"])]
+            for transform in getattr(table, "transforms", ()):
+                if not isinstance(transform, (*KINDS.values(),)):
+                    raise RecipeError(
+                        f"Source {table.name!r} has the function {kind_of(transform)} among its "
+                        "transforms, and a recipe's file names no code. Add it after loading."
+                    )
+                kind = assignment("kind", kind_of(transform))
+                lines += ["", f"[[{key}.transforms]]", kind, *_assignments(transform)]
     return "\n".join(lines) + "\n"
 
 
@@ -176,21 +186,34 @@ def _arguments(
 
 
 def _value(key: str, value: Any, base_dir: str) -> Any:
-    if key in ("index_dir", "select"):
+    if key in ("index_dir", "select", "documents"):
         return _path(value, base_dir)
+    if key == "tokenizer":  # unless it is a name on Hugging Face
+        path = _path(value, base_dir)
+        return path if isinstance(path, str) and os.path.exists(path) else value
+    if key == "transforms":
+        return [_transform(table, base_dir) for table in (value if _is_list(value) else [value])]
     if key in _LISTS_OF_PATHS:
         return [_path(path, base_dir) for path in (value if _is_list(value) else [value])]
     if key == "weights" and isinstance(value, Mapping):
         return {name: _number(weight) for name, weight in _with_dotted_names(value)}
     if key == "batch_size_ramp" and isinstance(value, Mapping):
         return {name: _value(name, number, base_dir) for name, number in value.items()}
-    if key in ("weight", "max_passes", "validation_fraction"):
+    if key in ("weight", "max_passes", "validation_fraction", "rate", "spm_rate"):
         return _number(value)
     if key in _WHOLE_NUMBERS:
         value = _number(value)
         if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
             return int(value)
     return value
+
+
+def _transform(table: Any, base_dir: str) -> Any:
+    if not isinstance(table, Mapping):
+        return table  # `Source` takes a transform, and refuses anything else
+    kind = _checks.one_of("The kind of a transform", table.get("kind"), KINDS, error=RecipeError)
+    given = {key: value for key, value in table.items() if key != "kind"}
+    return KINDS[kind](**_arguments(f"The transform {kind}", KINDS[kind], given, base_dir, None))
 
 
 def _number(value: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import _checks
+from ..batch.transforms import Transform, checked_transforms
 from ..corpus.document_lists import DocumentList, GivenList, checked_list
 from ..errors import RecipeError
 from ..formats.dtypes import token_dtype
@@ -46,6 +47,8 @@ class Source:
             make new rows.
         select: With `shuffle="documents"`, the only documents to use: their numbers, or the path of
             a `.npy` or a text file that has them.
+        transforms: What changes its rows in training, in this order: `Exclude`, `FillInTheMiddle`,
+            `MaskRepeats`, and functions of a row.
         loss_mask_paths: A mask for each file of `paths`, in their order.
         validation_loss_mask_paths: The same for `validation_paths`.
         ignore_loss_mask: Do not apply masks that are found beside the tokens.
@@ -77,6 +80,7 @@ class Source:
     storage_options: dict[str, Any] | None = field(default=None, hash=False, metadata=_NOT_IN_STATE)
     shuffle: str = "rows"
     select: str | DocumentList | None = field(default=None, metadata=_NOT_IN_STATE)
+    transforms: tuple[Transform, ...] = field(default=(), metadata=_NOT_IN_STATE)
 
     def __init__(
         self,
@@ -95,6 +99,7 @@ class Source:
         pad_to_multiple: int = 1,
         shuffle: str = "rows",
         select: GivenList | None = None,
+        transforms: Iterable[Transform] = (),
         loss_mask_paths: Paths | None = None,
         validation_loss_mask_paths: Paths | None = None,
         ignore_loss_mask: bool = False,
@@ -139,6 +144,7 @@ class Source:
             shuffle=_one_of(f"shuffle {of}", shuffle, *(s for p, s in KINDS if p == packing)),
             select=None if select is None else checked_list(f"select {of}", select),
             boundaries=_one_of(f"boundaries {of}", boundaries, "delimiter", "index"),
+            transforms=checked_transforms(f"transforms {of}", transforms),
             overlong=overlong,
             pad_to_multiple=_integer(f"pad_to_multiple {of}", pad_to_multiple, 1),
             loss_mask_paths=_optional_patterns(f"loss_mask_paths {of}", loss_mask_paths),

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from .. import _checks
 from ..batch.assembly import RowRule
+from ..batch.changes import Changes
 from ..batch.fields import Batch, checked_fields, empty_batch
-from ..batch.reader import RowReader, TokenFiles
+from ..batch.reader import Edits, RowReader, TokenFiles
 from ..corpus.splits import SPLITS, open_corpus
 from ..errors import RecipeError, StateError
 from ..order.schedule import WhichRows
@@ -88,8 +89,8 @@ class TokenStream:
         files: The split's `TokenFile`s, source by source.
         num_windows: The rows in one pass over each source at the first `seq_len`, by name.
         num_steps: How many steps it has, or None if it is endless.
-        corpus, rows, schedule, token_files, history, tracer: For the package's own use. They may
-            change in any release.
+        corpus, rows, schedule, token_files, history, tracer, changes: For the package's own use.
+            They may change in any release.
 
     Example:
         >>> stream = TokenStream(Recipe([Source("web", "web.npy")], seq_len=8, global_batch_size=4))
@@ -130,7 +131,8 @@ class TokenStream:
         }
         self.num_steps = self.schedule.ending.num_steps
         masks = [span.mask for span in self.corpus.spans]
-        self.token_files = TokenFiles(self.files, masks, recipe.vocab_size)
+        self.changes = Changes(self.corpus.documents if split == "train" else [])
+        self.token_files = TokenFiles(self.files, masks, recipe.vocab_size, self.changes.largest_id)
         finders = self.rows.finders(self.schedule.timeline, pads=split == "validation")
         self._start_steps, self._finders = list(finders), list(finders.values())
         eot, bos = (-1 if token_id is None else token_id for token_id in recipe.delimiters)
@@ -213,7 +215,7 @@ class TokenStream:
         plan, reader = self.plan(step, rows), self.reader_at(step)
         if out is None:
             out = empty_batch(len(plan.source), reader.rule.seq_len, checked_fields(fields))
-        reader.read_and_assemble(plan, out)
+        reader.read_and_assemble(plan, out, None, DEFAULT_OPTIONS, self.edits(step, rows, plan))
         return out
 
     def state_at(self, step: int) -> dict[str, Any]:
@@ -234,6 +236,14 @@ class TokenStream:
         """For the package's own use: the pieces and marks of `rows` of the step."""
         draws = self.schedule.draws(step, rows)
         return self.finder_at(step).plan(draws, options)
+
+    def edits(
+        self, step: int, rows: WhichRows, plan: Plan, options: ReadOptions = DEFAULT_OPTIONS
+    ) -> Edits:
+        """For the package's own use: what transforms will do to the `plan` of those rows."""
+        if step < self.changes.start_step:
+            return ()
+        return self.changes.edits(step, self.schedule.draws(step, rows), plan, options)
 
     def finder_at(self, step: int) -> Finder:
         """For the package's own use: what finds the step's rows."""

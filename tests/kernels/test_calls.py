@@ -46,6 +46,7 @@ KERNELS = [
     "lay_out_rows",
     "passes",
     "texts",
+    "edit",
 ]
 
 
@@ -106,6 +107,14 @@ def texts(token_starts, text_starts, leads, ids):
     kernels.TextFinder(b"abbcd", token_starts, b"bbcdab", text_starts, leads).find(ids)
 
 
+def edit(tokens, marks, seq_len, rows, triples, cuts, min_count, max_period, token):
+    editor = kernels.RowEditor(tokens, marks, seq_len)
+    editor.rearrange(editor.choose(triples, 1, 1, 0.5, token, token), 1, 2, token)
+    editor.rearrange(cuts, 1, 2, 3)
+    editor.mask_repeats(rows, min_count, max_period)
+    editor.blank(triples)
+
+
 @pytest.fixture
 def entry(tmp_path):
     return write_entry(tmp_path / "tokens.bin", np.arange(100, dtype=np.uint16))
@@ -117,7 +126,7 @@ def sound_call(entry):
     table = table_of([entry], SEQ_LEN)
     functions = {"draws": draws, "pieces": pieces, "fill": fill, "read": partial(read, table)}
     functions |= {"packed": packed, "windows": windows, "around": around}
-    functions |= {"passes": passes, "texts": texts}
+    functions |= {"passes": passes, "texts": texts, "edit": edit}
 
     def make(name, n=4):
         def zeros(dtype=np.int64):
@@ -227,6 +236,17 @@ def sound_call(entry):
                 "numbers": rows % 6,
                 "marks": marks,
                 "wanted": int64([1, 2, 6]),
+            },
+            "edit": {
+                "tokens": np.full((n, SEQ_LEN + 1), 7, np.uint16).view(np.uint8),
+                "marks": np.full((n, 13), 0x80, np.uint8),
+                "seq_len": SEQ_LEN,
+                "rows": rows,
+                "triples": np.column_stack([rows, rows % 9, rows % 60]).ravel(),
+                "cuts": int64([1, 0, SEQ_LEN + 1, 3, 9, 0, 1, 0, 0]),
+                "min_count": 3,
+                "max_period": 2,
+                "token": 3,
             },
             "texts": {
                 "token_starts": int64([0, 2, 3, 5]),

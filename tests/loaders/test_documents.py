@@ -6,7 +6,17 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from pipeline_data import ExchangeError, Phase, PipelineLoader, Source, TokenFileError
+from pipeline_data import (
+    ExchangeError,
+    Exclude,
+    FillInTheMiddle,
+    MaskRepeats,
+    Phase,
+    PipelineLoader,
+    Source,
+    TokenFileError,
+    TransformError,
+)
 from tests.corpora import documents, stream_of, write_megatron, write_npy, write_olmo, write_raw
 from tests.loaders.expected import FIELDS, assert_is_share, steps_of
 from tests.ranks.world import topology_of
@@ -22,11 +32,13 @@ def stream(tmp_path):
     tokens[np.cumsum(lengths) - 1] = 0
     path = write_megatron(tmp_path / "a", tokens)
     mask = {"loss_mask_paths": write_raw(tmp_path / "m", tokens % 3 > 0, "uint8")}
+    transforms = [Exclude(range(0, 400, 3)), FillInTheMiddle(1, 2, 3), MaskRepeats(min_count=2)]
     return stream_of(
         Source("plain", write_npy(tmp_path / "b.npy", tokens)),
         Source("indexed", path, boundaries="index", **mask),
         Source("best", path, packing="best_fit", **mask),
         Source("whole", path, packing="whole", overlong="split", pad_to_multiple=4),
+        Source("shuffled", path, packing="best_fit", shuffle="documents", transforms=transforms),
         seq_len=16,
         global_batch_size=16,
         eot_token_id=0,
@@ -143,3 +155,32 @@ def test_ranks_compare_the_ends_of_every_phase(ranks, tmp_path):
         )
     early.with_suffix(".csv.gz").unlink()
     ranks.run(balance_with, streams)
+
+
+def fail_on_rank_2(row):
+    if (dist.get_rank(), row.step) == (2, 1):
+        raise KeyError("my own")
+
+
+def load_with_a_failing_transform(stream):
+    with PipelineLoader(stream, topology_of(pp=4), micro_batch_size=1) as loader:
+        assert steps_of(loader, 1) == [0]
+        with pytest.raises(TransformError if dist.get_rank() == 2 else ExchangeError) as caught:
+            steps_of(loader, 1)
+    return str(caught.value)
+
+
+def test_an_exception_in_a_transform_reaches_every_rank_of_the_pipeline(ranks, tmp_path):
+    source = Source("a", write_npy(tmp_path / "a.npy", range(99)), transforms=[fail_on_rank_2])
+    for message in ranks.run(load_with_a_failing_transform, stream_of(source)):
+        assert "fail_on_rank_2 of source 'a', at step 1, has raised KeyError: 'my own'" in message
+
+
+def load_with_a_list_of_its_own(path):
+    source = Source("a", path, transforms=[Exclude([dist.get_rank() // 3])])
+    with pytest.raises(ExchangeError, match="the transforms"):
+        PipelineLoader(stream_of(source), topology_of(dp=4), micro_batch_size=1)
+
+
+def test_ranks_with_other_lists_do_not_start(ranks, tmp_path):
+    ranks.run(load_with_a_list_of_its_own, write_megatron(tmp_path / "a", documents(99, 0)))

@@ -1,11 +1,12 @@
 """The order and the state are stored formats. No value here may ever change."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from pipeline_data import Phase, Recipe, Source, TokenStream
+from pipeline_data import FillInTheMiddle, Phase, Recipe, Source, TokenStream
 from tests.corpora import counting_source, first_tokens, write_megatron
 
 
@@ -69,3 +70,11 @@ def test_the_order_of_shuffled_documents(tmp_path, options, expected):
     stream = TokenStream(Recipe([source], seq_len=16, global_batch_size=50, seed=2026))
     inputs = np.array([stream.batch(step).input_ids for step in [*range(9), 10**9]], "<i8")
     assert hashlib.sha256(inputs.tobytes()).hexdigest()[:16] == expected
+
+
+def test_the_cuts_of_fill_in_the_middle(tmp_path):
+    transforms = [FillInTheMiddle(5001, 5002, 5003)]
+    source = replace(counting_source(tmp_path, "code", [999]), transforms=transforms)
+    stream = TokenStream(Recipe([source], seq_len=16, global_batch_size=50, seed=2026))
+    inputs = np.array([stream.batch(step).input_ids for step in (0, 10**9)], "<i8")
+    assert hashlib.sha256(inputs.tobytes()).hexdigest()[:16] == "GOLD3"

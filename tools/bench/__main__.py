@@ -23,6 +23,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", action="store_true", help="install other loaders, and measure them too")
     add("--only", nargs="+", action="extend", choices=groups.NAMES, help="run these groups alone")
     add("--dir", type=Path, help="a folder on the disk to measure, with room for 4 GB")
+    add("--tokenizer", type=Path, help="a tokenizer.json for fill-in-the-middle, such as GPT-2's")
     add("--json", action="store_true", help="print JSON, with every turn, in place of the tables")
     add("--render", type=Path, metavar="JSON", help="run nothing; put a run into docs/benchmark.md")
     arguments = parser.parse_args()
@@ -35,7 +36,9 @@ def run(arguments: argparse.Namespace) -> Report:
     options = ["--quick"] * arguments.quick + ["--peers"] * arguments.peers
     options += ["--only", *arguments.only] if arguments.only else []
     with tempfile.TemporaryDirectory(prefix="pipeline_data-bench-", dir=arguments.dir) as name:
-        setting = Setting(Path(name).resolve(), arguments.quick, arguments.peers)
+        setting = Setting(
+            Path(name).resolve(), arguments.quick, arguments.peers, arguments.tokenizer
+        )
         report = Report(
             " ".join(["tools/dev bench", *options]),
             environment.machine(setting.folder),

@@ -19,6 +19,7 @@ class Setting:
     folder: Path
     quick: bool
     peers: bool
+    tokenizer: Path | None = None
     skipped: list[str] = field(default_factory=list)
 
     def size(self, full: int, quick: int) -> int:

@@ -16,6 +16,7 @@ from pipeline_data import Recipe, Source
 
 from ..specification import ORDER
 from .scenario import File, Scenario
+from .transforms import transformed
 
 NO_TARGET = -100
 
@@ -24,6 +25,8 @@ class Row(NamedTuple):
     input_ids: NDArray[np.int64]
     targets: NDArray[np.int64]
     opens: NDArray[np.bool_]  # a segment starts at this position
+    # For transforms, of its `seq_len + 1` tokens: their places in the source, or -1 for padding.
+    places: NDArray[np.int64] | None = None
 
 
 class Rows:
@@ -34,6 +37,7 @@ class Rows:
         self._sources = {source.name: source for source in recipe.sources}
         self._files, self._is_training = scenario.files[split], split == "train"
         self._cut = functools.cache(self._cut_anew)
+        self._joined = functools.cache(lambda name: _joined(self._files[name]))
         self._step = functools.lru_cache(32)(self._step_anew)
         sizes = {
             n: len(self._cut(n, recipe.seq_len, self._first_unit(n, recipe.seq_len)))
@@ -79,7 +83,11 @@ class Rows:
             if self._sources[name].shuffle == "documents":
                 rows = self._cut(name, seq_len, unit, position // len(rows))
             found = ORDER.row_at(self._recipe, name, position, len(rows) // unit_rows, unit_rows)
-            return list(self._sources).index(name), rows[found]
+            own, source = rows[found], self._sources[name]
+            if self._is_training and source.transforms:
+                draw = step, position // len(rows), found
+                own = Row(*transformed(self._recipe, source, self._joined(name), own, *draw))
+            return list(self._sources).index(name), own
 
         course = functools.cache(functools.partial(self._course, step))
         return row
@@ -131,7 +139,13 @@ class Rows:
                 self._recipe, source, _joined(files), select, pass_index, seq_len, unit
             )
         if self._is_packed(name):
-            return [row for file in files for row in _packed(source, file, seq_len)]
+            starts = np.cumsum([0, *(len(file.tokens) for file in files)]).tolist()
+            pieces = [
+                [(start + offset, length) for offset, length in row]
+                for start, file in zip(starts, files, strict=False)
+                for row in _packed(source, file, seq_len)
+            ]
+            return _of_pieces(pieces, self._joined(name), seq_len, source.pad_to_multiple)
         return [
             row for file in files for row in _windows(self._recipe, source, file, seq_len, unit)
         ]
@@ -154,11 +168,10 @@ def _windows(recipe: Recipe, source: Source, file: File, seq_len: int, unit: int
     )
 
 
-def _packed(source: Source, file: File, seq_len: int) -> list[Row]:
+def _packed(source: Source, file: File, seq_len: int) -> list[Any]:
     documents = list(itertools.pairwise([0, *file.ends]))
     options = source.packing, source.overlong, source.pad_to_multiple
-    rows = ORDER.packed_rows(documents, len(file.tokens), seq_len, *options)
-    return _of_pieces(rows, file, seq_len, source.pad_to_multiple)
+    return list(ORDER.packed_rows(documents, len(file.tokens), seq_len, *options))
 
 
 def _joined(files: list[File]) -> File:
@@ -191,7 +204,7 @@ def _shuffled(
         targets = np.where(
             ends & recipe.ignore_boundary_targets, NO_TARGET, all_targets[places[1:]]
         )
-        rows.append(Row(file.tokens[places[:-1]], targets, np.append(True, ends[:-1])))
+        rows.append(Row(file.tokens[places[:-1]], targets, np.append(True, ends[:-1]), places))
     return rows
 
 
@@ -199,15 +212,16 @@ def _of_pieces(all_pieces: list[Any], file: File, seq_len: int, multiple: int) -
     rows, ends, targets = [], set(file.ends), _targets_of(file)
     for pieces in all_pieces:
         row = Row(np.zeros(seq_len, np.int64), np.full(seq_len, NO_TARGET), np.zeros(seq_len, bool))
-        column = 0
+        column, places = 0, np.full(seq_len + 1, -1)
         for offset, length in pieces:
             count = length if length == seq_len and offset + length not in ends else length - 1
             row.input_ids[column : column + length] = file.tokens[offset : offset + length]
             row.targets[column : column + count] = targets[offset + 1 : offset + 1 + count]
+            places[column : column + count + 1] = range(offset, offset + count + 1)
             row.opens[column] = True
             column += length + -length % multiple
         row.opens[column : column + 1] = True  # the padding, if there is any
-        rows.append(row)
+        rows.append(row._replace(places=places))
     return rows
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline_data import Phase, Recipe, Source
+from pipeline_data import Exclude, FillInTheMiddle, MaskRepeats, Phase, Recipe, Source
 
 FIELDS = ("input_ids", "targets", "segment_ids", "position_ids")
 ROWS = 24  # every batch size is a multiple, so that every layout divides it
@@ -93,6 +93,11 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
         if "shuffle" in options and random.random() < 0.5:
             count = sum(len(file.ends) for file in files["train"][name])
             options["select"] = [0, *random.sample(range(count), count - count // 4)]
+        if "packing" in options or "shuffle" in options:
+            count = sum(len(file.ends) for file in files["train"][name])
+            options["transforms"] = _random_transforms(random, count, is_masked)
+        elif random.random() < 0.3:
+            options["transforms"] = [drop_targets]
         sources.append(Source(name, **options))
     first_start = 50 if "batch_size_ramp" in settings else 1  # a ramp must be over by then
     starts = sorted(random.sample(range(first_start, 100), random.randint(0, 5)))
@@ -159,6 +164,20 @@ def _random_rows(random: Random) -> dict[str, Any]:
     }
     kinds: list[dict[str, Any]] = [{}, {}, {"boundaries": "index"}, {"packing": "best_fit"}, whole]
     return random.choice(kinds)
+
+
+def drop_targets(row: Any) -> None:
+    row.is_target &= row.tokens[1:] % 7 != row.step % 7
+
+
+def _random_transforms(random: Random, num_documents: int, is_masked: bool) -> list[Any]:
+    """For a source whose segments are documents. The reference moves no mask."""
+    listed = random.sample(range(num_documents), num_documents // 5)
+    transforms: list[Any] = [Exclude(listed, start_step=random.randrange(50))]
+    if not is_masked:
+        transforms.append(FillInTheMiddle(50_001, 50_002, 50_003, start_step=random.randrange(50)))
+    transforms += [MaskRepeats(min_count=2, max_period=40), drop_targets]
+    return [transform for transform in transforms if random.random() < 0.3]
 
 
 def _random_phase(random: Random, start_step: int, names: list[str]) -> Phase:

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from ..._extras import import_extra
 from ...order.timeline import Interval
 from ...tokens.stream import TokenStream
-from ..console import CommandError, Report, counted, escape, import_extra, table
+from ..console import CommandError, Report, counted, escape, table
 
 _MOST_ENTRIES = 10**6
 _LEGEND_ROWS = 25

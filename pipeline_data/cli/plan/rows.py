@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...batch.changes import counter_of
 from ...batch.fields import IGNORED_TARGET, empty_batch
 from ...errors import TokenFileError
 from ...order.permutation import Permutation
@@ -33,6 +34,7 @@ def _row_report(stream: TokenStream, source: int) -> Report:
     """At the first `seq_len` at which it is drawn."""
     report: Report = {"packing": stream.recipe.sources[source].packing}
     report |= dict.fromkeys(["padding", "cut_documents", "overlong_documents", "targets"])
+    report["transforms"] = {}
     for cursor, _ in stream.schedule.timeline.cursors_of(source)[:1]:
         rows = stream.rows.of(source, cursor.seq_len, cursor.unit)
         numbers = _sample(stream, rows.num_rows, _SAMPLED_TOKENS // rows.seq_len)
@@ -43,7 +45,7 @@ def _row_report(stream: TokenStream, source: int) -> Report:
                 "cut_documents": cut / (documents - overlong) if documents > overlong else None,
                 "overlong_documents": overlong / documents if documents else None,
             }
-            report["targets"] = _share_of_targets(stream, source, cursor.start_step, numbers)
+            report |= _from_rows(stream, source, cursor.start_step, numbers)
     return report
 
 
@@ -54,12 +56,21 @@ def _sample(stream: TokenStream, num_rows: int, of_all_sources: int) -> Numbers:
     return Permutation(num_rows, key=0)[:count]
 
 
-def _share_of_targets(stream: TokenStream, source: int, step: int, numbers: Numbers) -> float:
-    finder = stream.finder_at(step)
+def _from_rows(stream: TokenStream, source: int, step: int, numbers: Numbers) -> Report:
+    """The shares of targets and of touched tokens, once all of the source's transforms run."""
+    finder, changes = stream.finder_at(step), stream.changes.of_source.get(source, [])
+    draws, tally = draws_of(source, numbers), Counter[str]()
+    plan, options = finder.plan(draws, _OPTIONS), _OPTIONS._replace(tally=tally)
+    edits = stream.changes.edits(
+        max([step, *(c.start_step for c in changes)]), draws, plan, options
+    )
     batch = empty_batch(len(numbers), finder.seq_len, ("targets",))
-    plan = finder.plan(draws_of(source, numbers), _OPTIONS)
-    stream.reader_at(step).read_and_assemble(plan, batch, options=_OPTIONS)
-    return float(np.mean(batch.targets != IGNORED_TARGET))
+    stream.reader_at(step).read_and_assemble(plan, batch, None, options, edits)
+    size = len(numbers) * finder.seq_len
+    return {
+        "targets": float(np.mean(batch.targets != IGNORED_TARGET)),
+        "transforms": {change.name: tally[counter_of(change)] / size for change in changes},
+    }
 
 
 def row_lines(sources: list[Report]) -> Iterator[str]:
@@ -84,6 +95,8 @@ def row_lines(sources: list[Report]) -> Iterator[str]:
         left=2,
     )
     for source in sources:
+        for name, share in source["transforms"].items():
+            yield f"{name} touches {share:.2%} of the tokens of {source['name']!r}."
         if source["packing"] == "best_fit" and (source["cut_documents"] or 0) > _MANY_CUT:
             yield (
                 f"Best fit cuts many documents of {source['name']!r} that would fit a row, for "

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..vocabulary import Tokenizer
+from ...formats.tokenizer import Tokenizer
 
 CHUNK_BYTES = 2**17
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import _checks
+from ...formats.tokenizer import Tokenizer
 from ...tokens.writer import smallest_dtype
 from ..console import CommandError
-from ..vocabulary import BYTES_EOT, BYTES_EOT_ID, LearnedVocabulary, Tokenizer, load_vocabulary
+from ..vocabulary import BYTES_EOT, BYTES_EOT_ID, LearnedVocabulary, load_vocabulary
 from .chats.messages import holds_chat
 from .converter import (
     Converter,

@@ -4,15 +4,18 @@ import json
 import os
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ... import _checks
+from ...batch.transforms import FillInTheMiddle, checked_tokenizer
 from ...errors import RecipeError
 from ...formats import megatron
 from ...formats.candidate import open_candidate
+from ...formats.tokenizer import load_tokenizer
 from ...storage.cached import CachedStores
 from ...storage.paths import absolute
 from ...storage.waiting import in_parallel
@@ -26,13 +29,16 @@ _UNSUPPORTED = {
     "sft": f"reads JSON Lines. {_NOT_TOKEN_FILES}",
     "use_varlen_dataset": f"reads records. {_NOT_TOKEN_FILES}",
     "mock_data": "has no files. Name some with --data-path.",
-    "fim_data": "is not supported. Leave it out.",
+    "fim_split_sample": "is not supported. Make each file of a repository a document of its own.",
+    "fim_no_prefix": "is not supported. Put such documents into a source without FillInTheMiddle.",
     "phase_transition_iterations": "changes the blend. Write a recipe with phases.",
 }
 _SUFFIXES = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
-def recipe_from_args(args: Any, *, eot_token_id: int | None = None) -> Recipe:
+def recipe_from_args(
+    args: Any, *, eot_token_id: int | None = None, tokenizer: Any = None
+) -> Recipe:
     """The recipe that Megatron's blends, `--split`, lengths and batch sizes describe.
 
     It trains on the tokens that Megatron would, in an order of its own. For `--split` it reads the
@@ -41,10 +47,17 @@ def recipe_from_args(args: Any, *, eot_token_id: int | None = None) -> Recipe:
     Args:
         args: What Megatron has parsed, as `get_args()` returns it.
         eot_token_id: For `--eod-mask-loss`. By default that of Megatron's tokenizer.
+        tokenizer: For `--fim-data`, as `FillInTheMiddle` takes it. By default `--tokenizer-model`,
+            if that is Hugging Face's.
     """
     given = {name: value for name, value in vars(args).items() if value not in (None, False)}
     for name in given.keys() & _UNSUPPORTED.keys():
         raise RecipeError(f"--{name.replace('_', '-')} {_UNSUPPORTED[name]}")
+    sources = _sources(given)
+    if "fim_data" in given:
+        transform, eod = _fill_in_the_middle(args, tokenizer)
+        sources = [replace(source, transforms=(transform,)) for source in sources]
+        eot_token_id = eod if eot_token_id is None else eot_token_id
     if eot_token_id is None and "eod_mask_loss" in given:
         from megatron.training import get_tokenizer
 
@@ -54,7 +67,7 @@ def recipe_from_args(args: Any, *, eot_token_id: int | None = None) -> Recipe:
     )
     ramp = given.get("rampup_batch_size")
     return Recipe(
-        _sources(given),
+        sources,
         seq_len=args.seq_length,
         global_batch_size=sizes.pop(0),
         seed=args.seed,
@@ -65,6 +78,28 @@ def recipe_from_args(args: Any, *, eot_token_id: int | None = None) -> Recipe:
         batch_size_ramp=ramp
         and dict(zip(("start", "increment", "samples"), map(int, ramp), strict=True)),
     )
+
+
+def _fill_in_the_middle(args: Any, tokenizer: Any) -> tuple[FillInTheMiddle, int]:
+    """And the id of `--fim-eod-token`, at which Megatron divides a row."""
+    if tokenizer is None:
+        if getattr(args, "tokenizer_type", None) != "HuggingFaceTokenizer":
+            raise RecipeError(
+                "--fim-data needs a tokenizer.json. Use --tokenizer-type HuggingFaceTokenizer, or "
+                "call recipe_from_args(args, tokenizer=path) and give provider that recipe."
+            )
+        tokenizer = args.tokenizer_model
+    tokenizer = checked_tokenizer(tokenizer)
+    known, ids = load_tokenizer(tokenizer).ids, []
+    for part in ("prefix", "middle", "suffix", "eod"):
+        if (token := getattr(args, f"fim_{part}_token")) not in known:
+            raise RecipeError(
+                f"The tokenizer has no {token!r}. Name its own with --fim-{part}-token, or add "
+                "that token to its tokenizer.json."
+            )
+        ids.append(known[token])
+    rates = {"rate": args.fim_rate, "spm_rate": args.fim_spm_rate}
+    return FillInTheMiddle(ids[0], ids[1], ids[2], tokenizer=tokenizer, **rates), ids[3]
 
 
 def batch_sizes(schedule: str | None, global_batch_size: int, seq_len: int) -> dict[int, int]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ... import _allow
+from ...batch.transforms import FillInTheMiddle
 from ...errors import RecipeError, StateError
 from ...tokens.recipe import Recipe
 from ...tokens.stream import TokenStream
@@ -78,6 +79,12 @@ class _Data:
             raise RecipeError(
                 "--eod-mask-loss is an option of Megatron's own dataset. Set "
                 "ignore_boundary_targets in the recipe, or leave the flag out."
+            )
+        transforms = (transform for source in recipe.sources for transform in source.transforms)
+        if args.fim_data and not any(isinstance(own, FillInTheMiddle) for own in transforms):
+            raise RecipeError(
+                "--fim-data is an option of Megatron's own dataset. Give the recipe's sources "
+                "FillInTheMiddle among their transforms, or leave the flag out."
             )
         if expected.changes_shapes(max(config.train.micro_batch_size, expected.eval_sizes[1])):
             expected.model.variable_seq_lengths = True  # the stages then tell each other the shapes
@@ -177,7 +184,6 @@ def _prepare(args: Any, config: Any) -> None:
     for flag, is_set in {
         "--sequence-packing-scheduler": model.sequence_packing_scheduler,
         "--dynamic-context-parallel": model.dynamic_context_parallel,
-        "--fim-data": args.fim_data,
     }.items():
         if is_set:
             raise RecipeError(

@@ -116,6 +116,11 @@ class PipelineLoader(Loader):
     ) -> None:
         if not isinstance(stream, TokenStream):
             raise TypeError(f"stream must be a TokenStream(recipe), not a {type(stream).__name__}.")
+        if getattr(stream.batch, "__func__", None) is not TokenStream.batch:
+            raise TypeError(
+                "This stream has a `batch` of its own, which the loader would not call. To change "
+                "rows, give their source a function: Source(..., transforms=[function])."
+            )
         settings = Settings.checked(topology, ownership, device, prefetch, timeout)
         self.stream = stream
         self.micro_batch_size = _checks.integer("micro_batch_size", micro_batch_size, 1)
@@ -367,6 +372,7 @@ class PipelineLoader(Loader):
             "the loader": type(self).__name__,
             **self.stream.history.claims(),
             **{name: getattr(recipe, name) for name in names},
+            "the transforms": self.stream.changes.claims(),
             "num_steps": self.stream.num_steps,
             "micro_batch_size": self.micro_batch_size,
             "end_step": self.end_step,

@@ -14,6 +14,7 @@ import numpy as np
 from ..._devices import SideStream
 from ...batch.assembly import Bytes, CompactRows, assemble
 from ...batch.fields import empty_batch
+from ...batch.reader import Edits
 from ...corpus.documents import open_ends, tag
 from ...errors import TokenFileError
 from ...order import balance
@@ -38,6 +39,7 @@ class Begun(NamedTuple):
     plan: Plan  # of the rows that this rank reads
     options: ReadOptions
     counts: Counter[str]
+    edits: Edits
 
 
 @dataclass
@@ -59,7 +61,8 @@ class StepReader:
     def counters(self) -> list[str]:
         costs = ["cost", "slowest_cost", "slowest_cost_without_balance"] if self.balances else []
         remote = ["requests", "bytes_fetched"] if self.stream.max_requests else []
-        return ["bytes_read", "retries", *remote, *costs, *self._sample_counters]
+        changes = self.stream.changes.counters
+        return ["bytes_read", "retries", *remote, *costs, *self._sample_counters, *changes]
 
     def row_share(self, batch_size: int) -> RowShare:
         """Without `balance`. It raises a `RecipeError` if the layout does not divide the batch."""
@@ -118,7 +121,8 @@ class StepReader:
         else:
             plan = stream.plan(step, share.own_rows, options)
         requests = stream.token_files.request(plan, counts)
-        return Begun(share, plan, ReadOptions(self.read_threads, counts, requests), counts)
+        edits = stream.edits(step, share.own_rows, plan, options)
+        return Begun(share, plan, ReadOptions(self.read_threads, counts, requests), counts, edits)
 
     def _balanced(self, share: RowShare, costs: balance.Costs, counts: Counter[str]) -> RowShare:
         topology = self.settings.topology
@@ -144,11 +148,11 @@ class StepReader:
         marks = np.empty((num_rows, marks_bytes(seq_len)), np.uint8)
         if exchange is None:
             with self._naming_this_rank(step):
-                share, plan, options, counts = begin()
-                reader.read_and_assemble(plan, batch, marks, options)
+                share, plan, options, counts, edits = begin()
+                reader.read_and_assemble(plan, batch, marks, options, edits)
             sources = plan.source
         else:
-            (share, plan, _, counts), received = self._read_and_send(step, begin, exchange)
+            (share, plan, _, counts, _), received = self._read_and_send(step, begin, exchange)
             compact = [
                 (rows, CompactRows.from_bytes(data, len(rows), seq_len, reader.files.width))
                 for rows, data in zip(share.owned, received, strict=True)
@@ -166,7 +170,8 @@ class StepReader:
         """It also returns the compact rows of every PP rank."""
         with exchange.reporting_errors(step, of_token_files=True), self._naming_this_rank(step):
             begun = begin()
-            own = self.stream.reader_at(step).read(begun.plan, begun.options).to_bytes()
+            compact = self.stream.reader_at(step).read(begun.plan, begun.options, begun.edits)
+            own = compact.to_bytes()
         return begun, exchange.send_and_receive(step, [own] * len(begun.share.owned)) or []
 
     def _samples(self, sources: Numbers) -> dict[str, int]:

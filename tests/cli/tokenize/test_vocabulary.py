@@ -7,7 +7,8 @@ import pytest
 import tokenizers
 
 from pipeline_data import Recipe, TokenFile
-from pipeline_data.cli.vocabulary import Tokenizer, load_vocabulary
+from pipeline_data.cli.vocabulary import load_vocabulary
+from pipeline_data.formats.tokenizer import Tokenizer
 
 from ..support import (
     as_bytes,

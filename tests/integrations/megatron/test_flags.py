@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pipeline_data import RecipeError, TokenStream
+from pipeline_data import FillInTheMiddle, RecipeError, TokenStream
 from pipeline_data.integrations.megatron import expectations, recipe_from_args
+from tests.cli.support import write_bpe
 from tests.corpora import write_megatron
 from tests.integrations.support import write_recipe
 
@@ -117,7 +118,7 @@ def test_the_other_flags_carry_over(prefixes):
     ("flags", "message"),
     [
         ({"sft": True}, "--sft reads JSON Lines"),
-        ({"fim_data": True}, "--fim-data is not supported"),
+        ({"fim_data": True, "fim_no_prefix": "<x>"}, "--fim-no-prefix is not supported"),
         ({}, "name no data"),
         ({"data_path": ["nowhere"]}, "nowhere.idx does not exist"),
         ({"data_path": ["a", "a", "b"]}, "names a prefix twice"),
@@ -156,3 +157,20 @@ def test_an_earlier_release_is_refused_where_it_cannot_work(
     check(args)
     with pytest.raises(RecipeError, match=message):
         check(args | changes)
+
+
+def test_the_flags_of_fill_in_the_middle(prefixes, tmp_path):
+    tokens = {"prefix": "<p>", "middle": "<m>", "suffix": "<f>", "eod": "</s>"}
+    write_bpe(path := tmp_path / "tokenizer.json", [*tokens.values()])
+    ids = json.loads(path.read_text())["model"]["vocab"]
+    flags = {f"fim_{part}_token": token for part, token in tokens.items()}
+    flags |= {"data_path": prefixes, "fim_data": True, "fim_rate": 0.9, "fim_spm_rate": 0.1}
+    with pytest.raises(RecipeError, match="needs a tokenizer.json"):
+        recipe_of(**flags, tokenizer_type="GPT2BPETokenizer")
+    flags |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(path)}
+    recipe, sentinels = recipe_of(**flags), (ids["<p>"], ids["<m>"], ids["<f>"])
+    expected = FillInTheMiddle(*sentinels, rate=0.9, spm_rate=0.1, tokenizer=path)
+    assert {source.transforms for source in recipe.sources} == {(expected,)}
+    assert recipe.eot_token_id == ids["</s>"]
+    with pytest.raises(RecipeError, match="has no '<fim_middle>'. Name its own with --fim-middle"):
+        recipe_of(**flags | {"fim_middle_token": "<fim_middle>"})

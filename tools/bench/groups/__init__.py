@@ -8,6 +8,7 @@ NAMES = (
     "trainer_thread",
     "packing",
     "documents",
+    "transforms",
     "long_context",
     "start",
     "samplers",

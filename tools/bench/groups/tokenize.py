@@ -44,7 +44,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     num_documents = setting.size(10_000, 250)
     with setting.scratch() as folder:
         tokenizer = folder / "tokenizer.json"
-        in_a_process(partial(_train, tokenizer, num_documents))
+        in_a_process(partial(train, tokenizer, num_documents))
         large = _write_input(folder, num_documents)
 
         yield _speed(setting, tokenizer, large)
@@ -100,7 +100,7 @@ def _chats(tokenizer: Path, count: int) -> Case:
     template, path = tokenizer.with_name("template.jinja"), tokenizer.with_name("chats.jsonl")
     template.write_text(_TEMPLATE)
     with path.open("w") as file:
-        for text in _documents(count):
+        for text in source_texts(count):
             turns = zip(
                 ["user", "assistant"] * 2, range(0, _DOCUMENT_CHARACTERS, 1000), strict=True
             )
@@ -129,7 +129,7 @@ def _memory(tokenizer: Path, paths: list[Path], version_1: Path | None = None) -
     return case.compare(more, less, "percent", at_most=1.25)
 
 
-def _documents(count: int) -> Iterator[str]:
+def source_texts(count: int) -> Iterator[str]:
     paths = itertools.cycle(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     texts = (path.read_text("utf-8", "replace") for path in paths)
     size = _DOCUMENT_CHARACTERS
@@ -137,13 +137,13 @@ def _documents(count: int) -> Iterator[str]:
     return itertools.islice(pieces, count)
 
 
-def _train(path: Path, num_documents: int) -> None:
+def train(path: Path, num_documents: int) -> None:
     """A byte-level BPE like GPT-2's, so that the benchmark needs no download."""
     import tokenizers
 
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(
-        _documents(num_documents // 10), show_progress=False, special_tokens=[_EOT]
+        source_texts(num_documents // 10), show_progress=False, special_tokens=[_EOT]
     )
     tokenizer.save(str(path))
 
@@ -151,7 +151,7 @@ def _train(path: Path, num_documents: int) -> None:
 def _write_input(folder: Path, num_documents: int) -> Path:
     path = folder / f"{num_documents}.jsonl"
     with path.open("w") as file:
-        file.writelines(json.dumps({"text": text}) + "\n" for text in _documents(num_documents))
+        file.writelines(json.dumps({"text": text}) + "\n" for text in source_texts(num_documents))
     return path
 
 

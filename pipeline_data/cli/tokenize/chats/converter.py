@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ....formats.tokenizer import unguessable
 from ....tokens.writer import smallest_dtype
 from ...console import CommandError
-from ...vocabulary import LearnedVocabulary, unguessable
+from ...vocabulary import LearnedVocabulary
 from ..converter import (
     Converter,
     DamageError,

@@ -9,9 +9,10 @@ import re
 import string
 from typing import Any
 
+from ...._extras import import_extra
 from ....adapters.text import read_lines
-from ...console import CommandError, import_extra
-from ...vocabulary import Tokenizer, explained, read_definition
+from ....formats.tokenizer import Tokenizer, explained, read_definition
+from ...console import CommandError
 from ..converter import RecordError
 from .messages import Message
 

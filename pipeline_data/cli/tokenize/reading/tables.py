@@ -9,11 +9,11 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...._extras import import_extra
 from ....adapters.text import DamagedRecordError
 from ....errors import TextFileError
 from ....formats import signatures
 from ....storage.urls import is_url
-from ...console import import_extra
 from ..converter import Record
 from .chunks import Chunk, Entry, InputFile, Stretch
 
