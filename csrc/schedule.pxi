@@ -7,7 +7,8 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 cdef struct Leaf:  # a source that an interval draws from
     int64_t source
     uint64_t key
-    int64_t num_rows
+    int64_t num_rows  # in a pass
+    int64_t all_rows  # more than that, if it uses only a fraction of them
     int64_t unit_rows  # rows that stay together when a pass is shuffled
     int64_t carried  # turns the tree's count into the rows gone through, earlier passes included
 
@@ -62,7 +63,7 @@ cdef class Schedule:
     cdef Interval* intervals
     cdef Py_ssize_t num_intervals
     cdef int64_t num_steps, num_samples
-    cdef uint64_t rows_key
+    cdef uint64_t rows_key, fraction_key
 
     def __cinit__(
         self,
@@ -70,11 +71,12 @@ cdef class Schedule:
         tuple intervals not None,
         int64_t num_steps,
         int64_t num_samples,
+        uint64_t fraction_key=0,
     ):
         cdef Held nodes, leaves
         cdef Interval* interval
         require(len(intervals) > 0, "there must be an interval")
-        self.tables, self.rows_key = [], rows_key
+        self.tables, self.rows_key, self.fraction_key = [], rows_key, fraction_key
         self.num_steps, self.num_samples = num_steps, num_samples
         self.intervals = <Interval*>calloc(len(intervals), sizeof(Interval))
         if not self.intervals:
@@ -82,7 +84,7 @@ cdef class Schedule:
         for entry in intervals:
             interval = &self.intervals[self.num_intervals]
             interval.start_step, interval.first_sample, interval.batch_size, tree, table = entry
-            nodes, leaves = hold_table(tree, 4), hold_table(table, 5)
+            nodes, leaves = hold_table(tree, 4), hold_table(table, 6)
             require(interval.batch_size > 0, "a step must have a row")
             self.tables += [nodes, leaves]
             interval.nodes, interval.root = <const Node*>nodes.view.buf, nodes.view.shape[0] - 1
@@ -96,9 +98,11 @@ cdef class Schedule:
     def draws(self, step, rows):
         """For each row: its source, its pass, and its number among the source's rows.
 
-        A row after the last sample gets -1 in all three. This is the quick path: `step` must be
-        an int, and `rows` None, a list, or a slice or range with step 1, all within range. For
-        anything else it returns None, and the caller converts the arguments or explains the error.
+        In a step that has sample `num_samples`, the rows from there on get -1 in all three.
+
+        This is the quick path: `step` must be an int, and `rows` None, a list, or a slice or range
+        with step 1, all within range. For anything else it returns None, and the caller converts
+        the arguments or explains the error.
         """
         if not (self.num_steps > 0 and is_int_up_to(step, self.num_steps - 1)):
             return None
@@ -111,7 +115,7 @@ cdef class Schedule:
         columns[:] = [numbers_of(sources), numbers_of(passes), numbers_of(numbers)]
         cdef int64_t steps_in = <int64_t>step - interval.start_step
         cdef int64_t first_sample = interval.first_sample + steps_in * interval.batch_size
-        require(0 <= first_sample < self.num_samples, "a step must have a sample")
+        require(first_sample >= 0, "a step must have a sample")
         cdef Py_ssize_t num_rows = len(sources)
         cdef bint has_succeeded
         if num_rows <= FEW_ROWS:
@@ -134,7 +138,9 @@ cdef class Schedule:
         self, const Interval* interval, int64_t first_sample, int64_t** out, Py_ssize_t num_rows
     ) noexcept nogil:
         """On entry, `out[0]` holds the row numbers. Returns whether the tables are sound."""
-        cdef int64_t num_samples = min(interval.batch_size, self.num_samples - first_sample)
+        cdef int64_t num_samples = interval.batch_size
+        if first_sample < self.num_samples:
+            num_samples = min(num_samples, self.num_samples - first_sample)
         cdef int64_t sample, index, draw, pass_index, within
         cdef Py_ssize_t i
         cdef Feistel deal, shuffle
@@ -150,16 +156,21 @@ cdef class Schedule:
                 return False
             leaf = interval.leaves[index]
             draw = <uint64_t>draw + <uint64_t>leaf.carried
-            if not 0 < leaf.unit_rows <= leaf.num_rows or draw < 0:
+            if not 0 < leaf.unit_rows <= leaf.num_rows <= leaf.all_rows or draw < 0:
                 return False
             pass_index, draw, within = draw // leaf.num_rows, draw % leaf.num_rows, 0
             if leaf.unit_rows > 1:
                 draw, within = draw // leaf.unit_rows, draw % leaf.unit_rows
                 leaf.num_rows //= leaf.unit_rows
+                leaf.all_rows //= leaf.unit_rows
                 if draw >= leaf.num_rows:
                     return False
             set_up_feistel(&shuffle, leaf.num_rows, extend_key(leaf.key, pass_index))
+            draw = permuted(&shuffle, draw)
+            if leaf.num_rows < leaf.all_rows:
+                set_up_feistel(&shuffle, leaf.all_rows, self.fraction_key)
+                draw = permuted(&shuffle, draw)
             out[0][i] = leaf.source
             out[1][i] = pass_index
-            out[2][i] = permuted(&shuffle, draw) * leaf.unit_rows + within
+            out[2][i] = draw * leaf.unit_rows + within
         return True

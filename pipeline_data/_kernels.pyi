@@ -47,6 +47,7 @@ class Schedule:
         intervals: tuple[tuple[int, int, int, _Array, _Array], ...],
         num_steps: int,
         num_samples: int,
+        fraction_key: int = 0,
     ) -> Self: ...
     def draws(
         self, step: object, rows: object

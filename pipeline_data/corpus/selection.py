@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import RecipeError
 from ..order.permutation import Permutation
+from ..order.schedule import FRACTION, share_of
 from .document_lists import numbers_of
 
 if TYPE_CHECKING:
@@ -71,16 +72,27 @@ def divide(documents: "Documents", held_out_tokens: int) -> tuple[Selection, Sel
         selected = numbers_of(name, source.select, documents.count, source.storage_options)
         if not len(selected):
             raise RecipeError(f"{name} has no document. List some, or leave the source out.")
-    if not held_out_tokens:
-        return Selection(documents, selected), Selection(documents, np.empty(0, np.int64)), 0
-    drawn, num_tokens = _draw(documents, held_out_tokens)
+    drawn, num_tokens = np.empty(0, np.int64), 0
+    if held_out_tokens:
+        drawn, num_tokens = _draw(documents, held_out_tokens)
     if selected is None:
-        _check_count(documents, documents.count - len(drawn))
-        training, validation = np.delete(np.arange(documents.count), drawn), drawn
+        validation, count = drawn, documents.count - len(drawn)
+        training = _fraction_of(documents, count)
+        if len(drawn):  # from places among the others to numbers
+            training = np.arange(count) if training is None else training
+            training += np.searchsorted(drawn - np.arange(len(drawn)), training, "right")
     else:
         is_drawn = np.isin(selected, drawn, assume_unique=True)
         training, validation = selected[~is_drawn], selected[is_drawn]
+        if (places := _fraction_of(documents, len(training))) is not None:
+            training = training[places]
     return Selection(documents, training), Selection(documents, validation), num_tokens
+
+
+def _fraction_of(documents: "Documents", count: int) -> Numbers | None:
+    """Which of so many are trained on, sorted. None is all of them."""
+    _check_count(documents, wanted := share_of(count, documents.source.fraction))
+    return None if wanted == count else np.sort(Permutation(count, FRACTION)[:wanted])
 
 
 def _draw(documents: "Documents", num_tokens: int) -> tuple[Numbers, int]:

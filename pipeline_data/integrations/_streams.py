@@ -11,6 +11,14 @@ def has_loss_masks(stream: TokenStream) -> bool:
     return any(span.mask for span in stream.corpus.spans)
 
 
+def pads_before(stream: TokenStream, end_step: int) -> bool:
+    """Whether one of those steps is filled up with rows of padding."""
+    timeline, ending = stream.schedule.timeline, stream.schedule.ending
+    if not ending.pads or (step := timeline.step_of(ending.num_samples)) is None:
+        return False
+    return step < end_step and timeline.first_sample_of(step) < ending.num_samples
+
+
 def sizes(stream: TokenStream, start_step: int, end_step: int) -> list[tuple[int, int, int]]:
     """The step, batch size and `seq_len` at the first of those steps, and at each change."""
     changes = [interval.start_step for interval in stream.schedule.timeline.intervals]

@@ -16,6 +16,7 @@ class Cursor(NamedTuple):
     seq_len: int
     unit: int  # how many consecutive tokens stay together in the shuffle
     num_rows: int  # in a pass
+    all_rows: int  # more than that, if the source uses only a fraction of them
     first_draw: int = 0  # the source's draws before this cursor
     first_position: int = 0
     earlier_passes: Fraction = Fraction(0)  # all that was drawn before, measured in passes
@@ -49,4 +50,4 @@ class Cursor(NamedTuple):
             whole_passes, rows = divmod(position, old.num_rows)
             passes, repeated_tokens = old.passes_after(draws), rows * old.seq_len
             position = (whole_passes + bool(rows)) * self.num_rows
-        return Cursor(*self[:4], draws, position, passes, repeated_tokens)
+        return Cursor(*self[:5], draws, position, passes, repeated_tokens)

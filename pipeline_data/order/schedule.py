@@ -1,7 +1,9 @@
 """From the rows of a step to their draws. It uses integers only."""
 
+import math
 from array import array
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,13 +21,21 @@ WhichRows = slice | range | Sequence[int] | NDArray[Any] | None
 Numbers: TypeAlias = "NDArray[np.int64] | array[int]"
 Draws = tuple[Numbers, Numbers, Numbers]  # for some rows: the source, the pass and the row's number
 
+FRACTION = ("fraction",)  # the key of the fixed order whose beginning a `fraction` is
+_FRACTION_KEY = hash_key(FRACTION)
+
 
 class Ending(NamedTuple):
     """Where a schedule ends."""
 
     num_steps: int | None  # None: it is endless
     reason: str  # completes "the stream has N steps, because ..."
-    num_samples: int = _checks.INT64_MAX  # rows of the last step beyond these are padding
+    num_samples: int = _checks.INT64_MAX  # the step that has these is filled up with padding
+    spent: tuple[tuple[int, int], ...] = ()  # each source that is used up, and the step at which
+
+    @property
+    def pads(self) -> bool:
+        return self.num_samples < _checks.INT64_MAX
 
 
 class Schedule:
@@ -36,6 +46,7 @@ class Schedule:
         # Even an endless schedule has a last step, since samples are numbered in 63 bits.
         self.end_step = timeline.max_steps if ending.num_steps is None else ending.num_steps
         self._seed = seed
+        self.spent_steps = {source: step for source, step in ending.spent if step <= self.end_step}
         self._keys = [hash_key((seed, name)) for name in timeline.names]
         self._rows_key, keys = hash_key((seed, "rows")), np.array(self._keys, np.uint64)
         leaves = {id(i.cursors): _leaves(i, keys.view(np.int64)) for i, _ in timeline.changes()}
@@ -48,6 +59,7 @@ class Schedule:
             intervals=tuple(intervals),
             num_steps=self.end_step,
             num_samples=ending.num_samples,
+            fraction_key=_FRACTION_KEY,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,29 +82,45 @@ class Schedule:
     ) -> tuple[int, int] | None:
         """The reverse of `draws`: the step and row at which `cursor` draws a row, if it does."""
         unit, within = divmod(number, cursor.unit_rows)
-        key = kernels.extend_key(self._keys[source], pass_index)
-        place = kernels.index_of(cursor.num_rows // cursor.unit_rows, key, unit)
+        num_units = cursor.num_rows // cursor.unit_rows
+        if cursor.num_rows < cursor.all_rows:
+            unit = kernels.index_of(cursor.all_rows // cursor.unit_rows, _FRACTION_KEY, unit)
+            if unit >= num_units:
+                return None
+        place = kernels.index_of(
+            num_units, kernels.extend_key(self._keys[source], pass_index), unit
+        )
         draw = cursor.draw_at(pass_index * cursor.num_rows + place * cursor.unit_rows + within)
         sample = self.timeline.sample_of(source, draw) if draw >= cursor.first_draw else None
-        if sample is None or sample >= self.ending.num_samples:
-            return None
-        if (step := self.timeline.step_of(sample)) is None:
+        if sample is None or (step := self.timeline.step_of(sample)) is None:
             return None
         interval = self.timeline.interval_at(step)
+        first = interval.first_sample_of(step)
+        if sample - first >= (size := self.stop_sample_of(step) - first):
+            return None
         if interval.cursor_of(source) != cursor:
             return None
-        first = interval.first_sample_of(step)
-        size = min(interval.batch_size, self.ending.num_samples - first)
         return step, kernels.index_of(
             size, kernels.extend_key(self._rows_key, first), sample - first
         )
+
+    def stop_sample_of(self, step: int) -> int:
+        """The sample after its last one that is no padding."""
+        interval = self.timeline.interval_at(step)
+        first, stop = interval.first_sample_of(step), interval.first_sample_of(step + 1)
+        return self.ending.num_samples if first < self.ending.num_samples < stop else stop
 
     def batch_size(self, step: int) -> int:
         return self.timeline.interval_at(self.checked_step(step)).batch_size
 
     def samples_before(self, step: int) -> dict[str, int]:
         step = self.checked_step(step, may_be_end=True)
-        sample = min(self.timeline.first_sample_of(step), self.ending.num_samples)
+        sample = self.timeline.first_sample_of(step)
+        if (
+            step == self.end_step
+            and self.timeline.first_sample_of(step - 1) < self.ending.num_samples
+        ):
+            sample = min(sample, self.ending.num_samples)
         draws = self.timeline.draws_before(sample).tolist()
         return dict(zip(self.timeline.names, draws, strict=True))
 
@@ -109,9 +137,14 @@ class Schedule:
         return f"the stream has {self.end_step:,} steps, because {self.ending.reason}."
 
 
+def share_of(count: int, fraction: float) -> int:
+    """Rounded up. The fraction is read as a decimal, so that 0.07 of 100 is 7, not 8."""
+    return count if fraction == 1 else math.ceil(Fraction(str(fraction)) * count)
+
+
 def _leaves(interval: Interval, keys: NDArray[np.int64]) -> NDArray[np.int64]:
     """The `Leaf`s of csrc/schedule.pxi."""
-    cursors = [(c.num_rows, c.unit_rows, c.position_of(0)) for c in interval.cursors]
+    cursors = [(c.num_rows, c.all_rows, c.unit_rows, c.position_of(0)) for c in interval.cursors]
     leaves = np.column_stack(
         [interval.sources, keys[interval.sources], np.array(cursors, np.int64)]
     )

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +13,15 @@ from .._checks import INT64_MAX
 from .cursors import Cursor
 from .mixture import Mixture
 
-# From a source's index, a `seq_len` and the source's unit so far: its unit and its rows in a pass.
-Measure = Callable[[int, int, int | None], tuple[int, int]]
+# From a source's index, a `seq_len` and the source's unit so far: the sizes of its `Cursor`.
+Measure = Callable[[int, int, int | None], tuple[int, int, int]]
 
 
 class Interval(NamedTuple):
     """The steps from `start_step` to the next interval, which are all alike.
 
-    It is a `Phase` with everything resolved. The last three members have an entry for each source
-    of the mixture, which are those with a weight above 0. Intervals with equal ones share them.
+    It is a `Phase` with everything resolved. `sources`, `carried` and `cursors` have an entry for
+    each source with a weight above 0. Intervals with equal ones share them.
     """
 
     start_step: int
@@ -33,6 +33,7 @@ class Interval(NamedTuple):
     sources: NDArray[np.int64]  # their indices in the recipe
     carried: NDArray[np.int64]  # add the mixture's counts to get their draws
     cursors: list[Cursor]
+    transition: dict[str, Any] | None  # as states describe it, if the weights are one of its stairs
 
     def first_sample_of(self, step: int) -> int:
         return self.first_sample + (step - self.start_step) * self.batch_size
@@ -66,6 +67,7 @@ class Timeline:
         seq_len: int | None,
         skip_steps: int,
         measure: Measure,
+        transition: dict[str, Any] | None = None,
     ) -> None:
         """Add a phase after the earlier ones. What is None stays as it was.
 
@@ -75,11 +77,11 @@ class Timeline:
         mixture = None if weights is None else self._mixture(weights)
         if not self.intervals:
             assert mixture and batch_size and seq_len
-            self._append(0, 0, 0, batch_size, seq_len, mixture, measure)
+            self._append(0, 0, 0, batch_size, seq_len, mixture, measure, transition)
             return
         last = self.intervals[-1]
         if mixture is None or mixture.weights == last.mixture.weights:
-            mixture = last.mixture
+            mixture, transition = last.mixture, last.transition
         sizes = batch_size or last.batch_size, seq_len or last.seq_len
         first_sample = last.first_sample_of(start_step + skip_steps)
         if first_sample > INT64_MAX:
@@ -89,7 +91,7 @@ class Timeline:
             for leaf in np.flatnonzero(draws != self._draws[last.sources]).tolist():
                 self._drawn_with[int(last.sources[leaf])] = last.cursors[leaf]
             self._draws[last.sources] = draws
-            self._append(start_step, skip_steps, first_sample, *sizes, mixture, measure)
+            self._append(start_step, skip_steps, first_sample, *sizes, mixture, measure, transition)
         elif sizes[0] != last.batch_size or skip_steps:
             moved = last._replace(start_step=start_step, first_sample=first_sample)
             self.intervals.append(moved._replace(skip_steps=skip_steps, batch_size=sizes[0]))
@@ -151,6 +153,10 @@ class Timeline:
             draw = int(interval.carried[leaf]) + interval.mixture.count_of(leaf, after_skip)
         return None
 
+    def step_from(self, sample: int) -> int:
+        """The first step that starts at this sample or later."""
+        return bisect.bisect_left(range(self.max_steps), sample, key=self.first_sample_of)
+
     def step_at(self, amount: int, *, of_tokens: bool = False) -> int:
         """The first step before which that many samples, or tokens, have been trained on."""
         for number, interval in enumerate(self.intervals):
@@ -208,6 +214,7 @@ class Timeline:
         seq_len: int,
         mixture: Mixture,
         measure: Measure,
+        transition: dict[str, Any] | None,
     ) -> None:
         sources = np.array([self._index_of[name] for name in mixture.weights], np.int64)
         cursors = []
@@ -221,7 +228,7 @@ class Timeline:
             cursors.append(cursor)
         carried = self._draws[sources] - mixture.counts(first_sample)
         steps = start_step, skip_steps, first_sample, batch_size, seq_len
-        self.intervals.append(Interval(*steps, mixture, sources, carried, cursors))
+        self.intervals.append(Interval(*steps, mixture, sources, carried, cursors, transition))
         self._start_steps.append(start_step)
 
 

@@ -83,7 +83,7 @@ class Rows:
 
     @property
     def num_rows(self) -> int:
-        """In each pass."""
+        """In each pass, before a `fraction` is taken of them."""
         raise NotImplementedError
 
     def pieces(self, pass_index: int, number: int) -> Sequence[Piece]:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -27,7 +27,9 @@ class Phase:
 
     Args:
         start_step: The first step with the change.
-        weights: By the source's name. A source that is left out gets 0.
+        start_tokens: Or the first step before which so many tokens have been trained on.
+        weights: By the name of a source or a group. A source that is left out gets 0.
+        transition_steps: The weights move there from the earlier ones over so many steps.
         global_batch_size: The rows of a step.
         seq_len: The tokens of a row.
         skip_steps: First jump over the data of this many steps, as after a loss spike. They have
@@ -40,34 +42,36 @@ class Phase:
         32
     """
 
-    start_step: int
+    start_step: int | None
     weights: dict[str, float] | None = field(hash=False)
     global_batch_size: int | None
     skip_steps: int
     seq_len: int | None = None
+    start_tokens: int | None = None
+    transition_steps: int = 0
 
     def __init__(
         self,
-        start_step: int,
+        start_step: int | None = None,
         *,
         weights: Mapping[str, float] | None = None,
         global_batch_size: int | None = None,
         skip_steps: int = 0,
         seq_len: int | None = None,
+        start_tokens: int | None = None,
+        transition_steps: int = 0,
     ) -> None:
-        start_step = _integer("start_step of a phase", start_step, 0)
-        of = f"the phase at step {start_step}"
+        if (start_step is None) == (start_tokens is None):
+            raise RecipeError("A phase must have either the key 'start_step' or 'start_tokens'.")
+        if start_step is not None:
+            start_step = _integer("start_step of a phase", start_step, 0)
+        else:
+            start_tokens = _integer("start_tokens of a phase", start_tokens, 0)
+        of = f"the {_in_words(start_step, start_tokens)}"
         if weights is not None:
-            if not isinstance(weights, Mapping):
-                raise TypeError(
-                    f"The weights of {of} must map names to numbers, not {_checks.shown(weights)}."
-                )
-            weights = {
-                n: _amount(f"The weight of {_checks.shown(n)} in {of}", w)
-                for n, w in weights.items()
-            }
-            if not any(weights.values()):
-                raise RecipeError(f"All weights of {of} are 0. Give a source a weight above 0.")
+            weights = _weights(of, weights)
+        elif transition_steps:
+            raise RecipeError(f"transition_steps of {of} needs weights to move to. Add them.")
         if global_batch_size is not None:
             name = f"global_batch_size of {of}"
             global_batch_size = _integer(name, global_batch_size, 1, _MAX_BATCH_SIZE)
@@ -75,6 +79,8 @@ class Phase:
             seq_len = _integer(f"seq_len of {of}", seq_len, 1, MAX_SEQ_LEN)
         vars(self).update(
             start_step=start_step,
+            start_tokens=start_tokens,
+            transition_steps=_integer(f"transition_steps of {of}", transition_steps, 0),
             seq_len=seq_len,
             weights=weights,
             global_batch_size=global_batch_size,
@@ -90,6 +96,7 @@ class Recipe:
         sources: The `Source`s to mix.
         seq_len: The tokens of a row, until a phase changes that.
         global_batch_size: The rows of a step, over all DP ranks.
+        weights: The first weights, written as a phase's are. By default the sources' own.
         seed: Decides the order.
         eot_token_id: The token that ends a document.
         bos_token_id: The token that starts one. With both, a document ends only where the first is
@@ -122,6 +129,7 @@ class Recipe:
     batch_size_ramp: dict[str, int] | None = field(default=None, hash=False)
     max_seq_len: int | None = None
     allow: tuple[str, ...] = ()
+    weights: dict[str, float] | None = field(default=None, hash=False)
 
     def __init__(
         self,
@@ -129,6 +137,7 @@ class Recipe:
         *,
         seq_len: int,
         global_batch_size: int,
+        weights: Mapping[str, float] | None = None,
         seed: int = 0,
         eot_token_id: int | None = None,
         bos_token_id: int | None = None,
@@ -155,7 +164,8 @@ class Recipe:
             ignore_boundary_targets=_checks.flag(
                 "ignore_boundary_targets", ignore_boundary_targets
             ),
-            phases=tuple(sorted(_all_of("phases", phases, Phase), key=lambda p: p.start_step)),
+            phases=tuple(sorted(_all_of("phases", phases, Phase), key=_place_of)),
+            weights=None if weights is None else _weights("the recipe", weights),
             batch_size_ramp=None if batch_size_ramp is None else _ramp(batch_size_ramp),
             allow=_allow.checked(allow),
         )
@@ -166,6 +176,7 @@ class Recipe:
             )
         self._check_sources()
         self._check_phases()
+        self._check_weights()
         self._check_ramp()
         self._check_seq_lens()
 
@@ -233,38 +244,118 @@ class Recipe:
         for name, next_name in itertools.pairwise(names):
             if name == next_name:
                 raise RecipeError(f"Two sources are named {name!r}. Give each its own name.")
-        weighted = [source.name for source in self.sources if source.weight]
-        unweighted = [source.name for source in self.sources if source.weight is None]
-        if weighted and unweighted:
-            raise RecipeError(
-                f"Source {weighted[0]!r} has a weight, but {unweighted[0]!r} has none. Give every "
-                "source a weight, or none: then the weights follow the sizes."
+        if any(source.passes is not None for source in self.sources):
+            self._check_passes()
+        elif not self.weights:
+            _refuse_some_weights(self.sources, "source")
+            starts = (
+                p for p in self.phases if not (p.start_step or p.start_tokens or p.skip_steps)
             )
-        first = self.phases[0] if self.phases else None
-        is_replaced = first and first.weights and first.start_step == first.skip_steps == 0
-        if not (weighted or unweighted or is_replaced):
-            raise RecipeError("All weights are 0. Give a source a weight above 0.")
+            is_replaced = any(phase.weights and not phase.transition_steps for phase in starts)
+            if all(source.weight == 0 for source in self.sources) and not is_replaced:
+                raise RecipeError("All weights are 0. Give a source a weight above 0.")
+
+    def _check_passes(self) -> None:
+        counted = next(source.name for source in self.sources if source.passes is not None)
+        weighted = [f"{s.name!r} has a weight" for s in self.sources if s.weight]
+        if weighted or self.weights:
+            other = weighted[0] if weighted else "the recipe has weights"
+            raise RecipeError(
+                f"Source {counted!r} has passes, and {other}. "
+                "passes take the place of weights: leave those out, or use max_passes as a limit."
+            )
+        for source in self.sources:
+            if source.passes is None and source.weight is None:
+                raise RecipeError(
+                    f"Source {counted!r} has passes, but {source.name!r} has none. Give every "
+                    "source its passes, which may be 0."
+                )
+        if not any(source.passes for source in self.sources):
+            raise RecipeError("All passes are 0. Give a source passes above 0.")
 
     def _check_phases(self) -> None:
-        names = {source.name for source in self.sources}
-        only_validated = {source.name for source in self.sources if not source.paths}
         for phase, next_phase in itertools.pairwise(self.phases):
-            if phase.start_step == next_phase.start_step:
-                raise RecipeError(f"Two phases start at step {phase.start_step}. Merge them.")
-        for phase in self.phases:
-            for name in phase.weights or ():
-                if name not in names:
-                    raise RecipeError(
-                        f"The phase at step {phase.start_step} has a weight for "
-                        f"{_checks.shown(name)}, which is "
-                        f"no source of the recipe.{_checks.nearest(name, names)}"
-                    )
-                if name in only_validated and (phase.weights or {})[name]:
-                    raise RecipeError(
-                        f"The phase at step {phase.start_step} has a weight for "
-                        f"{_checks.shown(name)}, which "
-                        "has no paths to train on."
-                    )
+            if _place_of(phase) == _place_of(next_phase):
+                where = _in_words(phase.start_step, phase.start_tokens).removeprefix("phase ")
+                raise RecipeError(f"Two phases start {where}. Merge them.")
+
+    def _check_weights(self) -> None:
+        given = {f"The {_in_words(p.start_step, p.start_tokens)}": p.weights for p in self.phases}
+        by_name, grouped = {source.name: source for source in self.sources}, set[str]()
+        for who, weights in ({"The recipe": self.weights} | given).items():
+            keys_of: dict[str, str] = {}
+            for key, weight in (weights or {}).items():
+                where = f"{who} has a weight for {_checks.shown(key)}"
+                members = [by_name[key]] if key in by_name else self._members(where, key)
+                grouped.update(source.name for source in members if key not in by_name)
+                if weight and not any(source.paths for source in members):
+                    raise RecipeError(f"{where}, which has no paths to train on.")
+                if weight and key not in by_name and all(s.weight == 0 for s in members):
+                    raise RecipeError(f"{where}, but all its members have the weight 0. Raise one.")
+                for source in members:
+                    if (other := keys_of.setdefault(source.name, key)) != key:
+                        raise RecipeError(
+                            f"{where} and for {other!r}, which both have source {source.name!r}. "
+                            "Name either the group, with weights on its sources, or its parts."
+                        )
+        for source in self.sources if self.weights else ():
+            if source.weight and source.name not in grouped:
+                raise RecipeError(
+                    f"Source {source.name!r} has a weight that would not count, because the "
+                    "recipe's weights name no group of it. Give it its share there alone."
+                )
+
+    def _members(self, where: str, group: Any) -> list[Source]:
+        if not (members := [source for _, source in members_of(self, group)]):
+            known = {name for s in self.sources for name in (s.name, *groups_of(s.name))}
+            raise RecipeError(
+                f"{where}, which is no source of the recipe, nor a group with a member such as "
+                f"{_checks.shown(f'{group}/a')}.{_checks.nearest(group, known)}"
+            )
+        _refuse_some_weights(members, f"source of the group {group!r}")
+        return members
+
+
+def groups_of(name: str) -> list[str]:
+    """Those that a source lies in: "a" and "a/b" for "a/b/c"."""
+    return [name[:place] for place, character in enumerate(name) if character == "/" and place]
+
+
+def members_of(recipe: Recipe, group: str) -> list[tuple[int, Source]]:
+    return [(n, s) for n, s in enumerate(recipe.sources) if s.name.startswith(f"{group}/")]
+
+
+def _refuse_some_weights(sources: Sequence[Source], kind: str) -> None:
+    weighted = [source.name for source in sources if source.weight]
+    unweighted = [source.name for source in sources if source.weight is None]
+    if weighted and unweighted:
+        raise RecipeError(
+            f"Source {weighted[0]!r} has a weight, but {unweighted[0]!r} has none. Give every "
+            f"{kind} a weight, or none: then the weights follow the sizes."
+        )
+
+
+def _place_of(phase: Phase) -> tuple[bool, int]:
+    return phase.start_step is None, phase.start_step or phase.start_tokens or 0
+
+
+def _in_words(start_step: int | None, start_tokens: int | None) -> str:
+    return (
+        f"phase at {start_tokens:,} tokens" if start_step is None else f"phase at step {start_step}"
+    )
+
+
+def _weights(of: str, weights: Any) -> dict[str, float]:
+    if not isinstance(weights, Mapping):
+        raise TypeError(
+            f"The weights of {of} must map names to numbers, not {_checks.shown(weights)}."
+        )
+    checked = {
+        n: _amount(f"The weight of {_checks.shown(n)} in {of}", w) for n, w in weights.items()
+    }
+    if not any(checked.values()):
+        raise RecipeError(f"All weights of {of} are 0. Give a source a weight above 0.")
+    return checked
 
 
 def _integer(name: str, value: Any, minimum: int, maximum: int = _checks.INT64_MAX) -> int:

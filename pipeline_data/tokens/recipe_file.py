@@ -27,7 +27,7 @@ _WHOLE_NUMBERS = {
     *("seq_len", "global_batch_size", "seed", "eot_token_id", "bos_token_id", "vocab_size"),
     *("validation_tokens", "start_step", "skip_steps", "start", "increment", "samples"),
     *("max_seq_len", "pad_to_multiple", "prefix_id", "middle_id", "suffix_id"),
-    *("min_count", "max_period"),
+    *("min_count", "max_period", "start_tokens", "transition_steps"),
 }
 _LISTS_OF_PATHS = ("paths", "validation_paths", "loss_mask_paths", "validation_loss_mask_paths")
 _MAX_BYTES = 2**28
@@ -199,7 +199,15 @@ def _value(key: str, value: Any, base_dir: str) -> Any:
         return {name: _number(weight) for name, weight in _with_dotted_names(value)}
     if key == "batch_size_ramp" and isinstance(value, Mapping):
         return {name: _value(name, number, base_dir) for name, number in value.items()}
-    if key in ("weight", "max_passes", "validation_fraction", "rate", "spm_rate"):
+    if key in (
+        "weight",
+        "max_passes",
+        "validation_fraction",
+        "rate",
+        "spm_rate",
+        "passes",
+        "fraction",
+    ):
         return _number(value)
     if key in _WHOLE_NUMBERS:
         value = _number(value)

@@ -2,16 +2,17 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
+from .._checks import INT64_MAX
 from ..corpus.documents import Documents
 from ..errors import RecipeError
-from ..order.schedule import Ending, Schedule
-from ..order.timeline import Ramp, Timeline
+from ..order.schedule import Ending, Schedule, share_of
+from ..order.timeline import Interval, Timeline
 from ..rows.kinds import KINDS, Finder, Rows, finder_of
-from .recipe import Phase, Recipe
+from .mixtures import Change, changes_of, first_weights, phases_at_steps, start_of
+from .recipe import Recipe
 
 
 class SourceRows:
@@ -29,8 +30,15 @@ class SourceRows:
             self._made[key] = self._made.setdefault((source, seq_len, rows.unit), rows)
         return self._made[key]
 
-    def to_draw(self, source: int, seq_len: int, earlier_unit: int | None) -> tuple[int, int]:
-        """The unit and the number of rows of a source that is to be trained on."""
+    def in_a_pass(self, rows: Rows) -> int:
+        """In training. Of shuffled documents, the fraction has been taken already."""
+        if rows.shuffle == "documents":
+            return rows.num_rows
+        unit_rows = rows.unit // rows.seq_len
+        return share_of(rows.num_rows // unit_rows, rows.source.fraction) * unit_rows
+
+    def to_draw(self, source: int, seq_len: int, earlier_unit: int | None) -> tuple[int, int, int]:
+        """The sizes of the cursor of a source that is to be trained on."""
         rows = self.of(source, seq_len, earlier_unit)
         rows.check()
         if not rows.num_rows:
@@ -38,7 +46,7 @@ class SourceRows:
                 f"Source {rows.source.name!r} has nothing to train on: {rows.why_empty()}, or hold "
                 "out fewer tokens."
             )
-        return rows.unit, rows.num_rows
+        return rows.unit, self.in_a_pass(rows), rows.num_rows
 
     def finders(self, timeline: Timeline, *, pads: bool) -> dict[int, Finder]:
         """By the step from which each serves, which is until `seq_len` changes."""
@@ -57,25 +65,28 @@ class SourceRows:
 
 def training_schedule(recipe: Recipe, rows: SourceRows) -> Schedule:
     # A weight that follows the size must not become 0 in silence, as `to_draw` sees to.
-    weights = {
-        s.name: rows.to_draw(index, recipe.seq_len, None)[1] if s.weight is None else s.weight
-        for index, s in enumerate(recipe.sources)
-    }
-    ramp, timeline = ramp_of(recipe), Timeline(list(weights))
-    phases, first = _phases_with(ramp, recipe.phases), Phase(0)
-    if phases and phases[0].start_step == phases[0].skip_steps == 0:
-        first = phases.pop(0)  # it takes the place of the recipe's own settings
-    sizes = first.global_batch_size or ramp.start, first.seq_len or recipe.seq_len
-    timeline.add(0, first.weights or weights, *sizes, 0, rows.to_draw)
+    def size_of(source: int) -> int:
+        return rows.to_draw(source, recipe.seq_len, None)[1]
+
+    changes = changes_of(recipe, size_of)
     try:
-        for p in phases:
-            changes = p.weights, p.global_batch_size, p.seq_len
-            timeline.add(p.start_step, *changes, p.skip_steps, rows.to_draw)
-        return Schedule(timeline, recipe.seed, _ending(recipe, rows, timeline))
+        free_step = _first_step_without_passes(recipe)
+        timeline, dropped = _timeline_of(recipe, rows, changes, free_step)
+        ending = _ending(recipe, rows, timeline, free_step)
+        if free_step:
+            ending = _after_passes(
+                sum(first_weights(recipe, size_of).values()), timeline, ending, free_step
+            )
     except OverflowError:
         raise RecipeError(
             "A phase would start after sample 2**63. Start it earlier, or skip fewer steps."
         ) from None
+    if ending.num_steps == 0:
+        raise RecipeError(
+            f"The stream has no step, because {ending.reason}. To train on every row once, in a "
+            "step that is filled up with padding, give its sources passes=1 in place of max_passes."
+        )
+    return Schedule(timeline, recipe.seed, ending._replace(spent=(*ending.spent, *dropped)))
 
 
 def validation_schedule(recipe: Recipe, rows: SourceRows, seq_len: int) -> Schedule:
@@ -98,51 +109,113 @@ def validation_schedule(recipe: Recipe, rows: SourceRows, seq_len: int) -> Sched
     for name, fault in faults.items():
         warnings.warn(f"Source {name!r} is missing from validation: {fault}", stacklevel=3)
     batch_size, timeline = _first_batch_size_at(recipe, seq_len), Timeline(list(sizes))
-    timeline.add(0, sizes, batch_size, seq_len, 0, lambda s, *_: (seq_len, held_out[s].num_rows))
+    measures = [(seq_len, own.num_rows, own.num_rows) for own in held_out]
+    timeline.add(0, sizes, batch_size, seq_len, 0, lambda source, *_: measures[source])
     ending = Ending(-(-num_samples // batch_size), "the validation split is read once", num_samples)
     return Schedule(timeline, recipe.seed, ending)
 
 
 def _first_batch_size_at(recipe: Recipe, seq_len: int) -> int:
     batch_size = recipe.global_batch_size
-    for phase in recipe.phases if seq_len != recipe.seq_len else ():
+    for phase in phases_at_steps(recipe, with_ramp=False) if seq_len != recipe.seq_len else ():
         batch_size = phase.global_batch_size or batch_size
         if phase.seq_len == seq_len:
             break
     return batch_size
 
 
-def ramp_of(recipe: Recipe) -> Ramp:
-    """Without a `batch_size_ramp`, it is one that starts at its final size."""
-    final = recipe.global_batch_size
-    return Ramp(
-        **recipe.batch_size_ramp or {"start": final, "increment": 1, "samples": 1}, final=final
-    )
-
-
-def _phases_with(ramp: Ramp, phases: Sequence[Phase]) -> list[Phase]:
-    """A ramp is nothing but a phase for each size, so a state cannot tell one from the other."""
-    by_step, sizes = {phase.start_step: phase for phase in phases}, dict(ramp.changes())
-    for phase in phases:
-        if phase.global_batch_size and phase.start_step <= max(sizes, default=-1):
+def _first_step_without_passes(recipe: Recipe) -> int:
+    """That of the first phase with weights, which take over from `passes`. 0 if there are none."""
+    if all(source.passes is None for source in recipe.sources):
+        return 0
+    for phase in phases_at_steps(recipe, with_ramp=False):
+        if phase.weights:
+            return start_of(phase)
+        if phase.seq_len not in (None, recipe.seq_len):
             raise RecipeError(
-                f"The phase at step {phase.start_step:,} sets global_batch_size, but the "
-                f"batch_size_ramp sets it last at step {max(sizes):,}. Start the phase at step "
-                f"{max(sizes) + 1:,} or later."
+                f"passes counts rows of one length, but the phase at step {phase.start_step:,} "
+                "changes seq_len. Give that phase weights, which then take over."
             )
-    for step, size in sizes.items():
-        by_step[step] = replace(by_step.get(step) or Phase(step), global_batch_size=size)
-    return [by_step[step] for step in sorted(by_step)]
+    return INT64_MAX
 
 
-def _ending(recipe: Recipe, rows: SourceRows, timeline: Timeline) -> Ending:
-    ends = [
-        (step, index)
+def _after_passes(num_samples: float, timeline: Timeline, later: Ending, free_step: int) -> Ending:
+    if num_samples > INT64_MAX // 2:
+        raise RecipeError("The passes come to more than 2**62 rows. Lower them.")
+    num_steps = timeline.step_from(int(num_samples))
+    if free_step > num_steps:
+        reason = (
+            "its sources' passes are done. To go on, raise them all alike, or add a phase with "
+            f"weights at step {num_steps:,}"
+        )
+        spent = tuple((source, num_steps) for source in timeline.intervals[0].sources.tolist())
+        return Ending(num_steps, reason, int(num_samples), spent)
+    return later._replace(num_samples=int(num_samples)) if free_step == num_steps else later
+
+
+def _limits(recipe: Recipe, *when_spent: str) -> dict[int, Fraction]:
+    """Read as decimals, so that 0.3 passes over 10 rows are 3 draws, not 2.999..."""
+    return {
+        index: Fraction(str(source.max_passes))
         for index, source in enumerate(recipe.sources)
-        # Read as a decimal, so that 0.3 passes over 10 rows are 3 draws, not 2.999...
-        if source.max_passes
-        and (step := _first_step_beyond(timeline, index, Fraction(str(source.max_passes))))
-        is not None
+        if source.max_passes and source.when_spent in when_spent
+    }
+
+
+def _timeline_of(
+    recipe: Recipe, rows: SourceRows, changes: list[Change], free_step: int
+) -> tuple[Timeline, list[tuple[int, int]]]:
+    """A source that is spent leaves at the first step that would draw it too often.
+
+    The last one stays, and so ends the stream. It also returns each that has left, and its step.
+    """
+    timeline, limits = Timeline([source.name for source in recipe.sources]), _limits(recipe, "drop")
+    spent: dict[str, tuple[int, int]] = {}
+
+    def add(change: Change) -> None:
+        step, weights, batch_size, seq_len, skip_steps, transition = change
+        if weights and spent:
+            weights = {n: w for n, w in weights.items() if w and n not in spent} or weights
+            transition = transition and transition | {"without": sorted(spent)}
+        timeline.add(step, weights, batch_size, seq_len, skip_steps, rows.to_draw, transition)
+
+    for change, stop in zip(
+        changes, [*(c.start_step for c in changes[1:]), INT64_MAX], strict=True
+    ):
+        add(change)
+        if change.weights:
+            weighted = change
+        while limits and change.start_step >= free_step and len(timeline.intervals[-1].sources) > 1:
+            step, source = _first_spent(timeline.intervals[-1], limits)
+            # One that is spent is here only if all of these weights' sources are.
+            if step >= min(stop, timeline.max_steps) or timeline.names[source] in spent:
+                break
+            spent[timeline.names[source]] = source, step
+            add(Change(step, weighted.weights, transition=weighted.transition))
+    return timeline, list(spent.values())
+
+
+def _first_spent(interval: Interval, limits: Mapping[int, Fraction]) -> tuple[int, int]:
+    """The first step from this interval on that would draw a source too often, and that source."""
+    found, drawn = [(INT64_MAX, -1)], interval.draws_before(interval.first_sample).tolist()
+    for leaf, source in enumerate(interval.sources.tolist()):
+        if source in limits:
+            draw = max(interval.cursors[leaf].draws_within(limits[source]), drawn[leaf])
+            found.append(
+                (interval.mixture.sample_of(leaf, draw - int(interval.carried[leaf])), source)
+            )
+    sample, source = min(found)
+    if source < 0:
+        return INT64_MAX, source
+    return interval.start_step + (sample - interval.first_sample) // interval.batch_size, source
+
+
+def _ending(recipe: Recipe, rows: SourceRows, timeline: Timeline, free_step: int) -> Ending:
+    """By `max_passes`. While `passes` decide, they keep to it."""
+    ends = [
+        (max(step, free_step), index)
+        for index, limit in _limits(recipe, "end", "drop").items()
+        if (step := _first_step_beyond(timeline, index, limit)) is not None
     ]
     if not ends:
         return Ending(None, "samples are numbered in 63 bits")
@@ -152,8 +225,9 @@ def _ending(recipe: Recipe, rows: SourceRows, timeline: Timeline) -> Ending:
     return Ending(
         step,
         f"one more would draw source {own.source.name!r} beyond max_passes={own.source.max_passes} "
-        f"of its {own.num_rows:,} {own.noun}. To go on, raise max_passes, or add a phase without "
-        "that source",
+        f"of its {cursor.num_rows:,} {own.noun}. To go on, raise max_passes, or add a phase "
+        "without that source",
+        spent=((index, step),),
     )
 
 

@@ -31,9 +31,12 @@ class Source:
     Args:
         name: Part of the order, so a renamed source is a new one.
         paths: A file, a Megatron prefix, a folder or a glob, or a list of these. Each may be a URL.
-        weight: Its share of the samples. If no source has a weight, they follow the sizes.
+        weight: Its share of the samples, or of its group's. By default shares follow the sizes.
         dtype: The type of the ids in files without a header, such as "uint16".
-        max_passes: The stream ends before it would read the source more often than this.
+        passes: In place of weights: how often each of its rows comes. The stream then ends.
+        fraction: Use only this share of its rows, or of its shuffled documents, in every pass.
+        max_passes: It is never read more often than this.
+        when_spent: What happens then: the stream will "end", or "drop" the source and go on.
         validation_tokens: Hold out this many tokens from its end, or from its shuffled documents.
         validation_fraction: Or hold out this share of its tokens.
         validation_paths: Or hold out these files. With no `paths`, the source is only validated on.
@@ -81,6 +84,9 @@ class Source:
     shuffle: str = "rows"
     select: str | DocumentList | None = field(default=None, metadata=_NOT_IN_STATE)
     transforms: tuple[Transform, ...] = field(default=(), metadata=_NOT_IN_STATE)
+    passes: float | None = field(default=None, metadata=_NOT_IN_STATE)
+    fraction: float = 1
+    when_spent: str = field(default="end", metadata=_NOT_IN_STATE)
 
     def __init__(
         self,
@@ -89,7 +95,10 @@ class Source:
         *,
         weight: float | None = None,
         dtype: DTypeLike | None = None,
+        passes: float | None = None,
+        fraction: float = 1,
         max_passes: float | None = None,
+        when_spent: str = "end",
         validation_tokens: int = 0,
         validation_fraction: float = 0,
         validation_paths: Paths | None = None,
@@ -120,7 +129,7 @@ class Source:
         if paths is None and validation_paths is None:
             raise RecipeError(f"Source {name!r} lacks the key 'paths'. Add it.")
         if validation_paths and (paths is None or paths == ()):
-            if weight:
+            if weight or passes:
                 raise RecipeError(f"Source {name!r} has a weight, but no paths to train on.")
             paths, weight = (), 0
         else:
@@ -145,6 +154,9 @@ class Source:
             select=None if select is None else checked_list(f"select {of}", select),
             boundaries=_one_of(f"boundaries {of}", boundaries, "delimiter", "index"),
             transforms=checked_transforms(f"transforms {of}", transforms),
+            passes=None if passes is None else _amount(f"passes {of}", passes),
+            fraction=_amount(f"fraction {of}", fraction),
+            when_spent=_one_of(f"when_spent {of}", when_spent, "end", "drop"),
             overlong=overlong,
             pad_to_multiple=_integer(f"pad_to_multiple {of}", pad_to_multiple, 1),
             loss_mask_paths=_optional_patterns(f"loss_mask_paths {of}", loss_mask_paths),
@@ -155,6 +167,7 @@ class Source:
             storage_options=check_options(storage_options) or None,
         )
         self._check_options_fit()
+        self._check_amounts()
         if max_passes == 0:
             raise RecipeError(f"max_passes {of} must be above 0. To draw nothing, use weight=0.")
         if validation_fraction >= 1:
@@ -180,6 +193,18 @@ class Source:
     def needs_ends(self) -> bool:
         """Whether its rows depend on where its files say that documents end."""
         return self.is_packed or self.boundaries == "index" or self.shuffle == "documents"
+
+    def _check_amounts(self) -> None:
+        name = self.name
+        if not 0 < self.fraction <= 1:
+            raise RecipeError(
+                f"fraction of source {name!r} must be above 0 and at most 1, not {self.fraction}. "
+                "For 3%, write 0.03. To repeat a source, use passes."
+            )
+        if self.when_spent == "drop" and not self.max_passes:
+            raise RecipeError(f'Source {name!r} has when_spent="drop", but no max_passes. Add it.')
+        if self.passes and self.max_passes and self.passes > self.max_passes:
+            raise RecipeError(f"Source {name!r} has passes above its max_passes. Leave those out.")
 
     def _check_options_fit(self) -> None:
         if self.packing != "whole" and (self.overlong or self.pad_to_multiple > 1):

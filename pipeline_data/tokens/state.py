@@ -10,7 +10,7 @@ from typing import Any
 from .. import _checks, _states
 from ..corpus.documents import DIGEST_CHARACTERS, Span, tag
 from ..errors import StateError
-from ..order.timeline import Timeline
+from ..order.timeline import Interval, Timeline
 from ..rows.kinds import Rows
 from .recipe import Recipe
 from .schedules import SourceRows
@@ -114,21 +114,27 @@ class History:
         return {name: rows.fingerprint() for name, rows in self._first_rows.items()}
 
     def _phases_before(self, step: int) -> list[dict[str, Any]]:
-        """The phases that start before `step`. Weights and `seq_len` stand only as changes."""
+        """The phases that start before `step`. Weights and `seq_len` stand only as changes.
+
+        A transition stands as it was written, in place of its stairs.
+        """
         phases: list[dict[str, Any]] = []
-        mixture, seq_len = None, self._seq_len
+        last: Interval | None = None
         for interval in self._timeline.intervals:
-            if interval.start_step < step:
-                phase: dict[str, Any] = {
-                    "start_step": interval.start_step,
-                    "skip_steps": interval.skip_steps,
-                    "global_batch_size": interval.batch_size,
-                }
-                if interval.mixture is not mixture:
-                    mixture, phase["weights"] = interval.mixture, interval.mixture.weights
-                if interval.seq_len != seq_len:
-                    seq_len = phase["seq_len"] = interval.seq_len
-                phases.append(phase)
+            if interval.start_step >= step:
+                break
+            phase: dict[str, Any] = {}
+            if interval.transition:
+                if not last or interval.transition != last.transition:
+                    phase["transition"] = interval.transition
+            elif not last or interval.mixture is not last.mixture:
+                phase["weights"] = interval.mixture.weights
+            if interval.seq_len != (last.seq_len if last else self._seq_len):
+                phase["seq_len"] = interval.seq_len
+            if phase or interval.skip_steps or (last and interval.batch_size != last.batch_size):
+                phase["start_step"], phase["skip_steps"] = interval.start_step, interval.skip_steps
+                phases.append(phase | {"global_batch_size": interval.batch_size})
+            last = interval
         return phases
 
     def _differences(self, past: dict[str, Any], step: int, has_tails: bool) -> Iterator[str]:
@@ -231,11 +237,13 @@ def _change_of_phases(phases_then: list[Any], phases_now: list[Any], seq_len: in
     for step, at_step in itertools.groupby(changes, lambda change: change[1]["start_step"]):
         then["skip_steps"] = now["skip_steps"] = 0
         for settings, phase in at_step:
-            settings.update(phase)
+            settings.update({"transition": None, **phase} if "weights" in phase else phase)
         for name in ("seq_len", "global_batch_size", "skip_steps"):
             if then[name] != now[name]:
                 return f"{name} at step {step:,} was {then[name]:,} and is now {now[name]:,}"
-        if then["weights"] != now["weights"]:
+        if then.get("transition") != now.get("transition"):
+            return f"the transition of the weights at step {step:,} differs"
+        if then.get("weights") != now.get("weights"):
             return f"the weights at step {step:,} differ ({_change_of_weights(then, now)})"
     return "the steps skipped at step 0 had other weights or another batch size"
 

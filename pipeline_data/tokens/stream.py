@@ -125,15 +125,16 @@ class TokenStream:
         self.history = History(recipe, split, seq_len, self.rows, self.schedule.timeline)
         self.tracer = Tracer(self)
         self.files = tuple(span.file for span in self.corpus.spans)
+        rows = (self.rows.of(index, seq_len, unit) for index in range(len(recipe.sources)))
         self.num_windows = {
-            source.name: self.rows.of(index, seq_len, unit).num_rows
-            for index, source in enumerate(recipe.sources)
+            own.source.name: self.rows.in_a_pass(own) if split == "train" else own.num_rows
+            for own in rows
         }
         self.num_steps = self.schedule.ending.num_steps
         masks = [span.mask for span in self.corpus.spans]
         self.changes = Changes(self.corpus.documents if split == "train" else [])
         self.token_files = TokenFiles(self.files, masks, recipe.vocab_size, self.changes.largest_id)
-        finders = self.rows.finders(self.schedule.timeline, pads=split == "validation")
+        finders = self.rows.finders(self.schedule.timeline, pads=self.schedule.ending.pads)
         self._start_steps, self._finders = list(finders), list(finders.values())
         eot, bos = (-1 if token_id is None else token_id for token_id in recipe.delimiters)
         rules = (

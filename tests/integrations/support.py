@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -66,8 +67,8 @@ def torchrun(folder, module, *arguments, num_ranks=2, timeout=280):
     assert result.returncode == 0, "\n".join(of_ranks[-60:]) or result.stderr[-6000:]
 
 
-def write_chats(folder, max_passes=None, **options):
-    """Packed documents with loss masks. Some more are held out."""
+def write_chats(folder, max_passes=None, num_rows=None, **options):
+    """Packed documents with loss masks. Some more are held out. It may end after `num_rows`."""
     random = np.random.default_rng(0)
     for name, count in ("train", 90), ("held", 23):
         with TokenWriter(folder / name, vocab_size=VOCAB_SIZE) as writer:
@@ -78,6 +79,9 @@ def write_chats(folder, max_passes=None, **options):
     paths = {"paths": folder / "train.bin", "validation_paths": folder / "held.bin"}
     source = Source("a", **paths, packing="whole", max_passes=max_passes)
     recipe = Recipe([source], **{"seq_len": SEQ_LEN, "global_batch_size": 8, **options})
+    if num_rows:
+        passes = (num_rows + 0.5) / TokenStream(recipe).num_windows["a"]
+        recipe = replace(recipe, sources=[replace(source, passes=passes)])
     (folder / "recipe.toml").write_text(recipe.to_toml())
     return TokenStream(recipe)
 

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.trainer]
 
 
 def test_a_run_on_pp_4_resumes_on_pp_2_with_the_weights_of_documents_run_one_by_one(tmp_path):
-    stream, expected = write_chats(tmp_path), []
+    stream, expected = write_chats(tmp_path, num_rows=4 * 8 + 1), []  # the last step is padded
     model = torch.nn.Sequential(*map(job.Layer, range(job.NUM_LAYERS)))
     optimizer = torch.optim.SGD(model.parameters(), lr=job.LEARNING_RATE)
     for step in range(5):

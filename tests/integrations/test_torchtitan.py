@@ -17,6 +17,7 @@ CASES = {
     "resumed on pp": {"folder": "saved", "load_step": 3, "layout": PP},
     "tp": {"layout": {"tensor_parallel_degree": 2}, "attention": "flex"},
     "cp": {"cp": 2, "attention": "flex"},
+    "to the end": {"recipe": "epoch/recipe.toml"},
     "across documents": {"cross_document_attention": True},
     "fewer rows": {"training": {"num_tokens_per_train_step": 4 * SEQ_LEN}},
     "half rows": {"training": {"num_tokens_per_microbatch_per_dp_rank": SEQ_LEN // 2}},
@@ -34,6 +35,8 @@ def job(tmp_path_factory):
     write_bpe(folder / "tokenizer" / "tokenizer.json")
     (folder / "cases.json").write_text(json.dumps(CASES))
     stream = write_chats(folder, max_passes=3, phases=[Phase(6, seq_len=2 * SEQ_LEN)])
+    (folder / "epoch").mkdir()
+    write_chats(folder / "epoch", num_rows=4 * 8 + 1)
     torchrun(folder, "tests.integrations.torchtitan_job")
     ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
     return stream, {name: [found[name] for found in ranks] for name in CASES}
@@ -43,7 +46,7 @@ def rows_of(stream, steps):
     return np.concatenate([stream.batch(step).input_ids for step in steps])
 
 
-@pytest.mark.parametrize("case", ["dp", "resumed on pp", "tp", "cp"])
+@pytest.mark.parametrize("case", ["dp", "resumed on pp", "tp", "cp", "to the end"])
 def test_losses_and_gradients_are_those_of_the_documents_run_one_by_one(job, case):
     last_stage = job[1][case][1]
     assert last_stage["losses"] == pytest.approx(last_stage["expected"], rel=1e-5)

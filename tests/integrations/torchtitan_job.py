@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from pipeline_data import RecipeError, TokenStream
+from pipeline_data import Recipe, RecipeError, TokenStream
 from tests.integrations.support import SEQ_LEN, example, loss_one_by_one
 
 
@@ -135,6 +135,7 @@ def run(case):
     config = names["llama3_on_a_recipe"]()
     for own in (config.dataloader, config.validator.dataloader):
         own.cross_document_attention = case.get("cross_document_attention", False)
+        own.recipe = Recipe.from_toml(case["recipe"]) if "recipe" in case else own.recipe
     trainer, found = config.build(), {"inputs": [], "losses": {}, "expected": {}, "errors": {}}
     stream, engine = trainer.dataloader.stream, trainer.engine
     forward_backward = engine.forward_backward

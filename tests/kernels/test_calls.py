@@ -169,7 +169,7 @@ def sound_call(entry):
             "draws": {
                 "rows_key": 1,
                 "tree": tree[:3].copy(),
-                "leaves": int64([(0, 7, 5, 1, 0), (1, 8, 6, 2, 0), (2, 9, 1, 1, 0)]),
+                "leaves": int64([(0, 7, 5, 9, 1, 0), (1, 8, 6, 8, 2, 0), (2, 9, 1, 1, 1, 0)]),
                 "start_step": 0,
                 "first_sample": 5,
                 "batch_size": n,
@@ -459,7 +459,7 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 def test_objects_that_hold_pointers_are_not_pickled(entry):
-    intervals = ((0, 0, 1, int64([[0] * 4]), int64([[0] * 5])),)
+    intervals = ((0, 0, 1, int64([[0] * 4]), int64([[0] * 6])),)
     schedule = kernels.Schedule(rows_key=0, intervals=intervals, num_steps=1, num_samples=1)
     table = kernels.WindowTable(first_windows=int64([0]), spans=int64([[0, 0, 0]]), seq_len=1)
     indexes = indexes_of(int64([(-1, 0, 0, 9, 0, -1, 0)]), int64([]))

@@ -53,7 +53,7 @@ def test_rows_are_drawn_and_their_windows_found_as_the_oracles_say(
 
     tree, table = Mixture(weights).tree, np.array(source_table, np.uint64).view(np.int64)
     ones, carried = [1] * len(sources), [carried for _, _, carried in sources]
-    leaves = np.column_stack([range(len(sources)), table, ones, carried])
+    leaves = np.column_stack([range(len(sources)), table, table[:, 1], ones, carried])
     # Step 2 is the one that is asked for, and the last. It may be short of samples.
     last = (2, first_sample, max(23, num_samples), tree, leaves)
     schedule = kernels.Schedule(
@@ -77,7 +77,7 @@ def test_rows_are_drawn_and_their_windows_found_as_the_oracles_say(
 @pytest.fixture
 def schedule():
     """Five steps of eight rows."""
-    interval = (0, 0, 8, Mixture({"a": 1}).tree, int64([(0, 1, 40, 1, 0)]))
+    interval = (0, 0, 8, Mixture({"a": 1}).tree, int64([(0, 1, 40, 40, 1, 0)]))
     return kernels.Schedule(rows_key=1, intervals=(interval,), num_steps=5, num_samples=40)
 
 

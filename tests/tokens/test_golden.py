@@ -78,3 +78,15 @@ def test_the_cuts_of_fill_in_the_middle(tmp_path):
     stream = TokenStream(Recipe([source], seq_len=16, global_batch_size=50, seed=2026))
     inputs = np.array([stream.batch(step).input_ids for step in (0, 10**9)], "<i8")
     assert hashlib.sha256(inputs.tobytes()).hexdigest()[:16] == "GOLD3"
+
+
+def test_the_order_of_a_mixture(tmp_path):
+    sources = [
+        counting_source(tmp_path, "web", [9001], fraction=0.3),
+        counting_source(tmp_path, "code/a", [777], 10_000),
+        counting_source(tmp_path, "code/b", [500], 20_000, max_passes=2, when_spent="drop"),
+    ]
+    phases = [Phase(start_tokens=1000, weights={"web": 1, "code": 2}, transition_steps=300)]
+    weights = {"web": 0.7, "code": 0.3}
+    recipe = Recipe(sources, seq_len=8, global_batch_size=6, weights=weights, phases=phases)
+    assert digest(TokenStream(recipe), [*range(0, 400, 3), 10**9]) == "GOLD4"

@@ -5,14 +5,16 @@ Nothing here runs the package's code or reads a file of tokens.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline_data import Recipe, Source
+from pipeline_data import Phase, Recipe, Source
 
 from ..specification import ORDER
 from .scenario import File, Scenario
@@ -47,10 +49,14 @@ class Rows:
         self._plan = SimpleNamespace(global_batch_size=recipe.global_batch_size, phases=[])
         self.num_steps: int | None = None
         if self._is_training:
+            sizes = {
+                n: self._num_rows(n, recipe.seq_len, self._first_unit(n, recipe.seq_len))
+                for n in sizes
+            }
             self._weights = {
                 n: sizes[n] if s.weight is None else s.weight for n, s in self._sources.items()
             }
-            self._plan.phases = [*_ramp(recipe), *recipe.phases]
+            self._plan.phases = [*_ramp(recipe), *_with_stairs(recipe, self._weights)]
             if recipe.batch_size_ramp:
                 self._plan.global_batch_size = recipe.batch_size_ramp["start"]
             for name, seq_len in itertools.product(self._sources, recipe.seq_lens):
@@ -80,17 +86,32 @@ class Rows:
             shift, unit = course(name)
             rows, unit_rows = self._cut(name, seq_len, unit), unit // seq_len
             position = carried[name] + before[name] + shift
+            num_rows = self._num_rows(name, seq_len, unit)
             if self._sources[name].shuffle == "documents":
-                rows = self._cut(name, seq_len, unit, position // len(rows))
-            found = ORDER.row_at(self._recipe, name, position, len(rows) // unit_rows, unit_rows)
+                rows = self._cut(name, seq_len, unit, position // num_rows)
+            found = ORDER.row_at(self._recipe, name, position, num_rows // unit_rows, unit_rows)
+            if num_rows < len(rows):
+                chosen = ORDER.permuted(len(rows) // unit_rows, ("fraction",), found // unit_rows)
+                found = chosen * unit_rows + found % unit_rows
             own, source = rows[found], self._sources[name]
             if self._is_training and source.transforms:
-                draw = step, position // len(rows), found
+                draw = step, position // num_rows, found
                 own = Row(*transformed(self._recipe, source, self._joined(name), own, *draw))
             return list(self._sources).index(name), own
 
         course = functools.cache(functools.partial(self._course, step))
         return row
+
+    def _num_rows(self, name: str, seq_len: int, unit: int) -> int:
+        """In a pass."""
+        source, count, unit_rows = (
+            self._sources[name],
+            len(self._cut(name, seq_len, unit)),
+            unit // seq_len,
+        )
+        if source.shuffle == "documents" or not self._is_training:
+            return count
+        return _share(count // unit_rows, source.fraction) * unit_rows
 
     def _timeline(self, step: int) -> tuple[int, int, Any, dict[str, int]]:
         return tuple(ORDER.timeline(self._plan, self._weights, step))
@@ -104,7 +125,7 @@ class Rows:
         """For a source that `step` draws: its position less its draws, and its unit."""
 
         def num_units_of(length: int) -> int:
-            return len(self._cut(name, length, length))
+            return self._num_rows(name, length, length)
 
         starts, lengths = zip(*self._eras(step), strict=True)
         draws = [
@@ -134,7 +155,11 @@ class Rows:
     def _cut_anew(self, name: str, seq_len: int, unit: int, pass_index: int = 0) -> list[Row]:
         source, files = self._sources[name], self._files[name]
         if source.shuffle == "documents":
-            select = source.select if self._is_training else None
+            select: Any = source.select if self._is_training else None
+            if self._is_training and source.fraction < 1:
+                count = len(self._joined(name).ends)
+                places = range(_share(count, source.fraction))
+                select = sorted(ORDER.permuted(count, ("fraction",), place) for place in places)
             return _shuffled(
                 self._recipe, source, _joined(files), select, pass_index, seq_len, unit
             )
@@ -223,6 +248,26 @@ def _of_pieces(all_pieces: list[Any], file: File, seq_len: int, multiple: int) -
         row.opens[column : column + 1] = True  # the padding, if there is any
         rows.append(row._replace(places=places))
     return rows
+
+
+def _share(count: int, fraction: float) -> int:
+    return math.ceil(round(count * fraction, 6))
+
+
+def _with_stairs(recipe: Recipe, weights: dict[str, Any]) -> list[Any]:
+    """Its phases, with one more for each stair of a transition that is reached."""
+    phases, stairs = [], list[tuple[int, Any]]()
+    for phase in [*recipe.phases, Phase(2**62)]:
+        step = phase.start_step or 0
+        while stairs and stairs[0][0] < step:
+            start, weights = stairs.pop(0)
+            phases.append(Phase(start, weights=weights))
+        if phase.weights:
+            stairs = ORDER.stairs(weights, phase.weights, step, phase.transition_steps)
+        if stairs and stairs[0][0] == step:
+            weights = stairs.pop(0)[1]
+        phases.append(replace(phase, weights=weights, transition_steps=0))
+    return phases[:-1]
 
 
 def _ramp(recipe: Recipe) -> list[Any]:

@@ -98,6 +98,7 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
             options["transforms"] = _random_transforms(random, count, is_masked)
         elif random.random() < 0.3:
             options["transforms"] = [drop_targets]
+        options["fraction"] = random.choice([1, 1, 1, 0.6]) if "select" not in options else 1
         sources.append(Source(name, **options))
     first_start = 50 if "batch_size_ramp" in settings else 1  # a ramp must be over by then
     starts = sorted(random.sample(range(first_start, 100), random.randint(0, 5)))
@@ -188,7 +189,10 @@ def _random_phase(random: Random, start_step: int, names: list[str]) -> Phase:
         ("seq_len", random.choice(_SEQ_LENS)),
         ("skip_steps", random.randint(1, 5)),
     ]
-    return Phase(start_step, **dict(random.sample(changes, random.randint(1, len(changes)))))
+    chosen = dict(random.sample(changes, random.randint(1, len(changes))))
+    if "weights" in chosen:
+        chosen["transition_steps"] = random.choice([0, 0, 3, 25])
+    return Phase(start_step, **chosen)
 
 
 def _random_file(

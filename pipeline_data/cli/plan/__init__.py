@@ -1,16 +1,20 @@
 """`plan`: what a run will read. It computes that from the timeline, without visiting the steps."""
 
 import argparse
-import bisect
+import itertools
 from collections.abc import Iterator
 
+from ...tokens.mixtures import phases_at_steps, ramp_of, start_of
 from ...tokens.recipe import Recipe
-from ...tokens.schedules import ramp_of
 from ...tokens.stream import TokenStream
 from ..console import Report, counted, note, print_report, table
 from .layout import layout_lines, layout_report
-from .phases import phase_lines, phase_reports, plot, with_all_sources
+from .phases import group_sums, phase_lines, phase_reports, plot, with_all_sources
 from .rows import request_lines, request_report, row_lines, row_reports
+
+_SUMMED = ["files", "tokens", "validation_tokens", "unselected_tokens", "tail_tokens"]
+_SUMMED += ["tokens_drawn", "row_share", "target_share"]
+_MANY_PASSES = 4
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -23,17 +27,25 @@ def run(arguments: argparse.Namespace) -> int:
     problems = []
     if steps < asked:
         problems.append(f"The run cannot have {asked:,} steps: {schedule.end_in_words()}")
-    # A ramp makes an interval for each size. Only those that start a phase of the recipe are shown.
-    starts = {0, *(phase.start_step for phase in stream.recipe.phases)}
+    # Ramps and transitions make many intervals. Only those that start something are shown.
+    intervals = schedule.timeline.intervals
+    starts = {0, *map(start_of, phases_at_steps(stream.recipe, with_ramp=False))}
     starts |= {ramp["end_step"]} if ramp else set()
-    starts &= {interval.start_step for interval in schedule.timeline.intervals}
+    starts &= {interval.start_step for interval in intervals}
+    starts |= {
+        new.start_step
+        for old, new in itertools.pairwise(intervals)
+        if new.transition != old.transition or not (new.transition or new.mixture is old.mixture)
+    }
     phases = phase_reports(stream, starts, steps)
     report: Report = {
         "steps": steps,
         "stream_steps": stream.num_steps,
         "seq_len": stream.recipe.seq_len,
         "tokens_drawn": sum(phase["tokens_drawn"] for phase in phases),
-        "sources": _sources(stream, phases),
+        "sources": (sources := _sources(stream, phases)),
+        "groups": group_sums(sources, _SUMMED),
+        "notes": list(_notes(stream, sources)),
         "phases": phases,
         "later_phases": sorted(start for start in starts if start >= steps),
         "ramp": ramp,
@@ -72,8 +84,7 @@ def steps_of_one_pass(stream: TokenStream) -> int:
         if sample <= stop_sample:
             break
         tokens_left -= (stop_sample - interval.first_sample) * interval.seq_len
-    steps = bisect.bisect_left(range(timeline.max_steps), sample, key=timeline.first_sample_of)
-    return max(steps, timeline.intervals[-1].start_step + 1)
+    return max(timeline.step_from(sample), timeline.intervals[-1].start_step + 1)
 
 
 def _sources(stream: TokenStream, phases: list[Report]) -> list[Report]:
@@ -84,7 +95,25 @@ def _sources(stream: TokenStream, phases: list[Report]) -> list[Report]:
         source["tokens_drawn"] += drawn["tokens_drawn"]
         source["repeated_tokens"] += drawn["repeated_tokens"]
         source["passes"] = drawn["passes_after"]
+    for phase in phases:
+        for drawn in phase["sources"]:
+            by_name[drawn["name"]]["row_share"] += drawn["tokens_drawn"] / phase["seq_len"]
+    for source in sources:
+        source["target_share"] = source["tokens_drawn"] * (source["targets"] or 0)
+    for key in ("row_share", "target_share"):
+        total = sum(source[key] for source in sources) or 1
+        for source in sources:
+            source[key] /= total
     return sources
+
+
+def _notes(stream: TokenStream, reports: list[Report]) -> Iterator[str]:
+    for source, report in zip(stream.recipe.sources, reports, strict=True):
+        if report["passes"] > _MANY_PASSES and not (source.passes or source.max_passes):
+            yield (
+                f"{source.name!r} is read {report['passes']:,.1f} times. If that is meant, say so "
+                "with its passes or max_passes."
+            )
 
 
 def _source(stream: TokenStream, index: int) -> Report:
@@ -96,7 +125,10 @@ def _source(stream: TokenStream, index: int) -> Report:
         "validation_tokens": size.num_held_out,
         "unselected_tokens": size.num_tokens - size.num_held_out - rows.documents.num_tokens,
         "tail_tokens": rows.num_tail_tokens,
-        "windows": rows.num_rows,
+        "windows": stream.num_windows[rows.source.name],
+        "fraction": rows.source.fraction,
+        "row_share": 0.0,
+        "spent_step": stream.schedule.spent_steps.get(index),
         "tokens_drawn": 0,
         "repeated_tokens": 0,
         "passes": 0.0,
@@ -130,17 +162,22 @@ def _lines(report: Report) -> Iterator[str]:
         "not selected": "unselected_tokens",
         "file tails": "tail_tokens",
         "tokens drawn": "tokens_drawn",
+        "of the rows": "row_share",
+        "of the targets": "target_share",
         "passes": "passes",
     }
     if not any(source["unselected_tokens"] for source in report["sources"]):
         del columns["not selected"]
-    yield from table(
-        [*columns, "first repeats"],
-        (
-            [*(source[key] for key in columns.values()), _repeat(source, report["steps"])]
-            for source in report["sources"]
-        ),
-    )
+    rows = [
+        [*(_cell(source, key) for key in columns.values()), _repeat(source, report["steps"])]
+        for source in report["sources"]
+    ]
+    rows += [[*(_cell(group, key) for key in columns.values()), ""] for group in report["groups"]]
+    yield from table([*columns, "first repeats"], rows)
+    for source in report["sources"]:
+        if source["spent_step"] is not None:
+            yield f"{source['name']!r} is spent at step {source['spent_step']:,}."
+    yield from report["notes"]
     yield from row_lines(report["sources"])
     for phase in report["phases"]:
         yield from phase_lines(phase, says_seq_len=len(lengths) > 1)
@@ -151,6 +188,10 @@ def _lines(report: Report) -> Iterator[str]:
         yield from request_lines(report["requests"])
     if report["layout"]:
         yield from layout_lines(report["layout"], report["ramp"])
+
+
+def _cell(row: Report, key: str) -> object:
+    return f"{row[key]:.2%}" if key.endswith("_share") else row.get(key, "")
 
 
 def _repeat(source: Report, steps: int) -> str:

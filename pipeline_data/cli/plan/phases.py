@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..._extras import import_extra
 from ...order.timeline import Interval
+from ...tokens.recipe import groups_of
 from ...tokens.stream import TokenStream
 from ..console import CommandError, Report, counted, escape, table
 
@@ -23,11 +24,10 @@ def phase_reports(stream: TokenStream, starts: Collection[int], steps: int) -> l
 
 
 def _phase(stream: TokenStream, interval: Interval, end_step: int) -> Report:
-    last = stream.schedule.timeline.interval_at(end_step - 1)  # another one, on a ramp
-    weights, cursors = interval.mixture.weights, interval.cursors
+    last = stream.schedule.timeline.interval_at(end_step - 1)  # another, on a ramp or in stairs
     before = interval.draws_before(interval.first_sample).tolist()
-    after = interval.draws_before(last.first_sample_of(end_step)).tolist()
-    total_weight = sum(weights.values())
+    after = last.draws_before(stream.schedule.stop_sample_of(end_step - 1)).tolist()
+    first_shares, last_shares = _shares(interval), _shares(last)
     return {
         "start_step": interval.start_step,
         "end_step": end_step,
@@ -35,19 +35,38 @@ def _phase(stream: TokenStream, interval: Interval, end_step: int) -> Report:
         "last_global_batch_size": last.batch_size,
         "seq_len": interval.seq_len,
         "skip_steps": interval.skip_steps,
+        "is_transition": bool(interval.transition),
         "tokens_drawn": (sum(after) - sum(before)) * interval.seq_len,
         "sources": [
             {
                 "name": name,
-                "weight": weights[name] / total_weight,
+                "weight": first_shares[name],
+                "last_weight": last_shares[name],
                 "tokens_drawn": (stop - start) * interval.seq_len,
                 "repeated_tokens": cursor.repeated_tokens * (start == cursor.first_draw < stop),
                 "passes_before": float(cursor.passes_after(start)),
                 "passes_after": float(cursor.passes_after(stop)),
             }
-            for name, cursor, start, stop in zip(weights, cursors, before, after, strict=True)
+            for name, cursor, start, stop in zip(
+                last_shares, last.cursors, before, after, strict=True
+            )
         ],
     }
+
+
+def _shares(interval: Interval) -> dict[str, float]:
+    total = sum(interval.mixture.weights.values())
+    return {name: weight / total for name, weight in interval.mixture.weights.items()}
+
+
+def group_sums(sources: Sequence[Report], keys: Sequence[str]) -> list[Report]:
+    """A row for each group, under a name such as "code/*"."""
+    sums: dict[str, Report] = {}
+    for source in sources:
+        for group in groups_of(source["name"]):
+            own = sums.setdefault(group, {"name": f"{group}/*", **dict.fromkeys(keys, 0)})
+            own |= {key: own[key] + source[key] for key in keys}
+    return list(sums.values())
 
 
 def with_all_sources(
@@ -65,7 +84,7 @@ def with_all_sources(
 
 
 def _idle(name: str, passes: float) -> Report:
-    nothing = {"weight": 0.0, "tokens_drawn": 0, "repeated_tokens": 0}
+    nothing = {"weight": 0.0, "last_weight": 0.0, "tokens_drawn": 0, "repeated_tokens": 0}
     return {"name": name, **nothing, "passes_before": passes, "passes_after": passes}
 
 
@@ -75,12 +94,14 @@ def phase_lines(phase: Report, *, says_seq_len: bool) -> Iterator[str]:
     rows += f" of {phase['seq_len']:,} tokens" * says_seq_len
     rows += f", after skipping {counted(phase['skip_steps'], 'step')}" * bool(phase["skip_steps"])
     yield ""
-    yield f"Steps {phase['start_step']:,} to {phase['end_step'] - 1:,}, of {rows}:"
+    kind = ", in a transition" if phase["is_transition"] else ""
+    yield f"Steps {phase['start_step']:,} to {phase['end_step'] - 1:,}, of {rows}{kind}:"
+    groups = group_sums(phase["sources"], ["weight", "last_weight", "tokens_drawn"])
     yield from table(
         ["source", "weight", "tokens drawn", "passes so far"],
         (
-            [s["name"], f"{100 * s['weight']:.4g}%", s["tokens_drawn"], s["passes_after"]]
-            for s in phase["sources"]
+            [s["name"], _weight(s), s["tokens_drawn"], s.get("passes_after", "")]
+            for s in (*phase["sources"], *groups)
         ),
     )
     for source in phase["sources"]:
@@ -89,6 +110,11 @@ def phase_lines(phase: Report, *, says_seq_len: bool) -> Iterator[str]:
                 f"{source['name']!r} starts a new pass for this seq_len. That pass will repeat the "
                 f"{source['repeated_tokens']:,} tokens that were drawn in the unfinished one."
             )
+
+
+def _weight(source: Report) -> str:
+    shares = (f"{100 * source[key]:.4g}%" for key in ("weight", "last_weight"))
+    return " to ".join(dict.fromkeys(shares))
 
 
 def plot(report: Report, path: str) -> None:
@@ -101,7 +127,7 @@ def plot(report: Report, path: str) -> None:
         report["phases"], [source["name"] for source in report["sources"]], always=True
     )
     names = [escape(source["name"]).replace("$", r"\$") for source in report["sources"]]
-    # Within a phase both are straight lines, so its two ends are all that is needed.
+    # Within a phase both are drawn as straight lines, so its two ends are all that is needed.
     steps = [float(phase[key]) for phase in phases for key in ("start_step", "end_step")]
 
     def curves(*keys: str) -> list[list[float]]:
@@ -109,7 +135,7 @@ def plot(report: Report, path: str) -> None:
 
     colors = import_extra("matplotlib", "--plot").colormaps["tab20"].colors
     colors = [*colors[::2], *colors[1::2]] * len(names)
-    areas = mix.stackplot(steps, curves("weight", "weight"), colors=colors)
+    areas = mix.stackplot(steps, curves("weight", "last_weight"), colors=colors)
     mix.set(ylabel="share of the samples", ylim=(0, 1), xlim=(0, steps[-1]))
     for curve, color in zip(curves("passes_before", "passes_after"), colors, strict=False):
         passes.plot(steps, curve, color=color)

@@ -131,9 +131,12 @@ class Expectations:
     def _check_training(self, stream: TokenStream) -> None:
         _streams.check_lasts(stream, self.train.train_iters, "--train-iters or --train-samples")
         is_allowed = self.model.calculate_per_token_loss or "mean_of_means" in stream.recipe.allow
-        if _streams.has_loss_masks(stream) and not is_allowed:
+        cause = "loss masks" if _streams.has_loss_masks(stream) else None
+        if _streams.pads_before(stream, self.train.train_iters):
+            cause = cause or "the padding that fills the last step"
+        if cause and not is_allowed:
             raise RecipeError(
-                "With loss masks, micro-batches have different numbers of targets, and Megatron "
+                f"With {cause}, micro-batches have different numbers of targets, and Megatron "
                 "takes the mean of their means, which depends on the layout. Add "
                 '--calculate-per-token-loss. If you mean it, add allow=["mean_of_means"] to the '
                 "recipe."

@@ -77,7 +77,7 @@ def _wrong_steps(stream: TokenStream, args: Any, dp_size: int | None) -> Iterato
     if args.max_steps <= 0 and stream.num_steps is None:
         yield "Set max_steps, because the stream is endless."
     elif args.max_steps <= 0 and args.num_train_epochs != 1:
-        yield "Set num_train_epochs=1. For more passes, raise max_passes in the recipe."
+        yield "Set num_train_epochs=1. For more passes, raise passes or max_passes in the recipe."
     elif end_step > schedule.end_step:
         yield f"max_steps is {end_step:,}, but {schedule.end_in_words()}"
     sizes = {s.batch_size for s in schedule.timeline.intervals if s.start_step < end_step}

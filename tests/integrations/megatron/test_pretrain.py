@@ -44,6 +44,7 @@ RIGHT = {
     "virtual": ("chats", f"{CHATS} {SAME_WEIGHTS} {VIRTUAL} --eval-global-batch-size 4"),
     "sft": ("chats", f"{EIGHT} --sft --mock-data --calculate-per-token-loss {SAME_WEIGHTS}"),
     "resumed": ("chats", f"{CHATS} {RESUMED} {PP} 2 {TP} 2 --eval-micro-batch-size 2"),
+    "to the end": ("epoch", f"{CHATS} {SAME_WEIGHTS} {PP} 2"),
     "best fit": ("mixed", f"{CHATS} {SAME_WEIGHTS} {PP} 2 --micro-batch-size 2"),
 }
 WRONG = {
@@ -66,6 +67,7 @@ OWN_FLAGS = f"{SCHEDULE} {PP} 4 --data-path {{folder}}/a --split 9,1 --eod-mask-
 CASES = {
     "first": ("windows", f"{EIGHT} --train-iters 1 --save {{folder}}/first --save-interval 1"),
     "chats alone": ("chats", ALONE, "one by one"),
+    "epoch alone": ("epoch", ALONE, "one by one"),
     "mixed alone": ("mixed", ALONE, "one by one"),
     **RIGHT,
     **{name: case[:2] for name, case in WRONG.items()},
@@ -89,9 +91,10 @@ CASES = {
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("megatron")
-    for name in ("chats", "reseeded", "mixed", "windows"):
+    for name in ("chats", "reseeded", "mixed", "windows", "epoch"):
         (folder / name).mkdir()
     write_chats(folder / "chats", max_passes=2)
+    write_chats(folder / "epoch", num_rows=3 * 8 + 1)
     write_chats(folder / "reseeded", seed=1)
     for seed, (name, size) in enumerate({"a": 3000, "b": 170, "c": 50}.items()):
         write_megatron(folder / name, documents(size, seed, VOCAB_SIZE))

@@ -88,3 +88,10 @@ def test_a_step_that_goes_round_compute_loss_is_refused(chats, name):
     with pytest.raises(RecipeError, match=f"{name} runs the model without compute_loss"):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize("num_rows", [1, 5])
+def test_a_last_step_that_is_padded_has_the_loss_of_its_rows(tmp_path, num_rows):
+    stream = write_chats(tmp_path, num_rows=num_rows)
+    trainer = trainer_of(small(), stream, settings={"max_steps": -1, "num_train_epochs": 1})
+    assert_step_is(after_one_step(small(), stream), trainer)

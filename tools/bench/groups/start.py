@@ -5,12 +5,13 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from pipeline_data import Batch, Recipe, Source, TokenStream
+from pipeline_data import Batch, Phase, Recipe, Source, TokenStream
 
 from ..checks import check_rows, require
 from ..contenders import STREAM, work_of
@@ -47,6 +48,19 @@ def cases(setting: Setting) -> Iterator[Case]:
         }
         yield from _growth(setting, "by files", dict(jobs), at_most=12)
     yield _slow_metadata(setting)
+    yield _transition(setting)
+
+
+def _transition(setting: Setting) -> Case:
+    with setting.corpus(60, 600) as corpus:
+        recipe = corpus.stream().recipe
+        weights = {source.name: 1 / (1 + n) for n, source in enumerate(recipe.sources)}
+        recipe = replace(recipe, phases=[Phase(9, weights=weights, transition_steps=10**6)])
+        times = [cost_of(partial(TokenStream, recipe))[0][0] for _ in range(setting.size(5, 1))]
+    case = Case(
+        "A stream with a transition of a million steps over 60 sources", "ms", {STREAM: times}
+    )
+    return case.hold(STREAM, at_most=1000)
 
 
 def _slow_metadata(setting: Setting) -> Case:
