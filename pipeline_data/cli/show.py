@@ -133,7 +133,7 @@ def _transform(
     stream: TokenStream, step: int, row: int, plan: Plan, tokens: list[int], is_masked: list[bool]
 ) -> list[tuple[str, NDArray[np.bool_]]]:
     """Changes `tokens` and `is_masked`. Returns the positions that each transform has changed."""
-    reader, touched = stream.reader_at(step), []
+    reader, touched = stream.reader_at(step), list[tuple[str, NDArray[np.bool_]]]()
 
     def watched(name: str, edit: Edit, editable: Editable) -> int:
         old_tokens, old_flags = (

@@ -106,4 +106,4 @@ def _sorted(name: str, values: NDArray[Any]) -> NDArray[np.int64]:
     if (numbers[1:] > numbers[:-1]).all():
         return numbers
     numbers.sort()
-    return numbers[np.append(True, numbers[1:] != numbers[:-1])]
+    return np.compress(np.append(True, numbers[1:] != numbers[:-1]), numbers)

@@ -73,7 +73,7 @@ class Exchange:
 
     @contextlib.contextmanager
     def reporting_errors(self, step: int, *, of_token_files: bool = False) -> Iterator[None]:
-        """If this block fails to load a step, tell the peers, whose `share` then raises.
+        """If this block fails to load a step, tell the peers, whose next round then raises.
 
         They raise an `ExchangeError`, or with `of_token_files` a `TokenFileError` as itself.
         """

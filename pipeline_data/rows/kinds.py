@@ -142,7 +142,7 @@ def overlaps(
     documents: NDArray[np.int64], row: Numbers, file: Numbers, offset: Numbers, length: Numbers
 ) -> list[tuple[int, int]]:
     """`Rows.rows_of`, among some pieces."""
-    found = []
+    found: list[tuple[int, int]] = []
     for own in np.intersect1d(documents[:, 0], file).tolist():
         (wanted,), (pieces,) = np.nonzero(documents[:, 0] == own), np.nonzero(np.equal(file, own))
         starts, stops = documents[wanted, 1], documents[wanted, 1] + documents[wanted, 2]

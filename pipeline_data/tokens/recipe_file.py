@@ -121,7 +121,7 @@ def as_toml(recipe: Any, tables: Sequence[str]) -> str:
         for table in getattr(recipe, key):
             lines += ["", f"[[{key}]]", *_assignments(table, leave_out=["transforms"])]
             for transform in getattr(table, "transforms", ()):
-                if not isinstance(transform, (*KINDS.values(),)):
+                if type(transform) not in KINDS.values():
                     raise RecipeError(
                         f"Source {table.name!r} has the function {kind_of(transform)} among its "
                         "transforms, and a recipe's file names no code. Add it after loading."

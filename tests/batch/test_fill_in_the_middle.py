@@ -30,7 +30,7 @@ def segments_of(stream, step):
     for inputs, targets, ids in zip(batch.input_ids, batch.targets, batch.segment_ids, strict=True):
         assert ((targets[:-1] == inputs[1:]) | (targets[:-1] == -100)).all()
         own = [inputs[ids == number].tolist() for number in range(ids[-1] + 1)]
-        own[-1] += [int(targets[-1])] * (own[-1][-1] != END and targets[-1] >= 0)
+        own[-1] += [int(targets[-1])] * bool(own[-1][-1] != END and targets[-1] >= 0)
         yield from ([*itertools.takewhile(END.__ne__, tokens)] for tokens in own)
 
 

@@ -198,11 +198,13 @@ def test_show_marks_pieces_padding_masks_and_special_tokens(cli):
     write_raw("a.bin.loss", [0, 0, 1, 1, 1, 1, 1], "uint8")
     save(Source("a", path, packing="whole", pad_to_multiple=2), seq_len=10, eot_token_id=None)
     out = cli.ok("show", "r.toml", "--step", 0, "--rows", 0, "--tokenizer", "tokenizer.json")
-    assert out.splitlines()[-6:] == [
+    assert out.splitlines()[-8:] == [
         "--- row 0, segment 0: 6 tokens from 0, the piece at offset 0, the last 1 padding",
+        "--- document 0",
         "masked: t\\special(</s>)",
         "target: </s>h <end of document>",
         "--- row 0, segment 1: 2 tokens from 6, the piece at offset 5",
+        "--- document 1",
         "th <end of document>",
         "--- row 0, segment 2: 2 tokens from 8, all padding",
     ]

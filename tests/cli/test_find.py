@@ -43,12 +43,18 @@ def test_a_text_is_found_wherever_it_begins_and_ends(cli, monkeypatch, write):
     choose = random.Random(0)
     cuts = [(choose.choice(TEXTS), choose.randrange(20), choose.randint(1, 25)) for _ in range(300)]
     wanted = {text[start : start + size].strip() for text, start, size in cuts} - {""}
-    wanted |= {"the 4 the", TEXTS[0][-3:] + TEXTS[1][:9]}
+    wanted |= {"the 4 the", (TEXTS[0][-3:] + TEXTS[1][:9]).strip()}
     write_records("wanted.jsonl", [{"question": text} for text in wanted])
     report = cli.json("find", RECIPE, "--texts", "wanted.jsonl", "--key", "question", "--steps", 0)
     found = {(own["document"], text) for own in report["documents"] for text in own["matches"]}
     assert found == {(n, text) for n, whole in enumerate(TEXTS) for text in wanted if text in whole}
     assert set(report["not_found"]) == wanted - {text for _, text in found} != set()
+
+
+def test_a_special_token_is_found_by_its_whole_name_alone(cli):
+    tokenize(cli)
+    assert numbers(cli.json("find", RECIPE, "--text", "text")) == []
+    assert numbers(cli.json("find", RECIPE, "--text", " 17<|endoftext|>")) == [17]
 
 
 def test_it_gives_the_origin_the_text_and_the_steps(cli):

@@ -85,8 +85,8 @@ def test_more_steps_than_the_stream_has_are_a_fault(cli, stream):
 
 def test_the_table_marks_what_lies_after_the_run(cli, stream):
     lines = [" ".join(line.split()) for line in cli.ok("plan", "r.toml", "--steps", 5).split("\n")]
-    assert "web 4 337 30 5 120 0.400 (step 8)" in lines
-    assert "code 1 400 0 3 40 0.101 never" in lines
+    assert "web 4 337 30 5 120 75.00% 75.00% 0.400 (step 8)" in lines
+    assert "code 1 400 0 3 40 25.00% 25.00% 0.101 never" in lines
     assert "web 75% 120 0.400" in lines
     assert "The run ends before 2 more phases, from step 5 on." in lines
 

@@ -32,13 +32,11 @@ def stream(tmp_path):
     tokens[np.cumsum(lengths) - 1] = 0
     path = write_megatron(tmp_path / "a", tokens)
     mask = {"loss_mask_paths": write_raw(tmp_path / "m", tokens % 3 > 0, "uint8")}
-    transforms = [Exclude(range(0, 400, 3)), FillInTheMiddle(1, 2, 3), MaskRepeats(min_count=2)]
     return stream_of(
         Source("plain", write_npy(tmp_path / "b.npy", tokens)),
         Source("indexed", path, boundaries="index", **mask),
         Source("best", path, packing="best_fit", **mask),
         Source("whole", path, packing="whole", overlong="split", pad_to_multiple=4),
-        Source("shuffled", path, packing="best_fit", shuffle="documents", transforms=transforms),
         seq_len=16,
         global_batch_size=16,
         eot_token_id=0,
@@ -58,6 +56,19 @@ def load_and_resume(stream, sizes, ownership):
 @pytest.mark.parametrize("sizes", [{"pp": 4}, {"pp": 2, "dp": 2}], ids=str)
 def test_every_layout_and_ownership_gives_the_streams_rows(ranks, stream, sizes, ownership):
     assert ranks.run(load_and_resume, stream, sizes, ownership) == [[0, 1, 2, 3, 1, 2, 3]] * 4
+
+
+@pytest.mark.parametrize("ownership", ["full", "min", "replicated"])
+def test_shuffled_and_transformed_rows_are_the_same_in_a_pipeline(ranks, tmp_path, ownership):
+    path = write_megatron(tmp_path / "a", documents(4000, 0))
+    transforms = [Exclude(range(0, 40, 3)), FillInTheMiddle(1, 2, 3), MaskRepeats(min_count=2)]
+    sources = [
+        Source(packing, path, packing=packing, shuffle="documents", transforms=transforms)
+        for packing in ("windows", "best_fit")
+    ]
+    stream = stream_of(*sources, seq_len=16, global_batch_size=16, eot_token_id=0)
+    results = ranks.run(load_and_resume, stream, {"pp": 2, "dp": 2}, ownership)
+    assert results == [[0, 1, 2, 3, 1, 2, 3]] * 4
 
 
 def load_under_cp(stream):

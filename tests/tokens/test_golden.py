@@ -58,9 +58,9 @@ def test_a_state_of_format_version_1_loads(recipe):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, "GOLD0"),
-        ({"packing": "best_fit"}, "GOLD1"),
-        ({"packing": "whole", "overlong": "split", "select": range(0, 400, 3)}, "GOLD2"),
+        ({}, "ea75a59d738c1091"),
+        ({"packing": "best_fit"}, "cb477b3e105f06ce"),
+        ({"packing": "whole", "overlong": "split", "select": range(0, 400, 3)}, "3220eeeca58cf215"),
     ],
 )
 def test_the_order_of_shuffled_documents(tmp_path, options, expected):
@@ -77,7 +77,7 @@ def test_the_cuts_of_fill_in_the_middle(tmp_path):
     source = replace(counting_source(tmp_path, "code", [999]), transforms=transforms)
     stream = TokenStream(Recipe([source], seq_len=16, global_batch_size=50, seed=2026))
     inputs = np.array([stream.batch(step).input_ids for step in (0, 10**9)], "<i8")
-    assert hashlib.sha256(inputs.tobytes()).hexdigest()[:16] == "GOLD3"
+    assert hashlib.sha256(inputs.tobytes()).hexdigest()[:16] == "c77163cbb354f1a3"
 
 
 def test_the_order_of_a_mixture(tmp_path):
@@ -89,4 +89,4 @@ def test_the_order_of_a_mixture(tmp_path):
     phases = [Phase(start_tokens=1000, weights={"web": 1, "code": 2}, transition_steps=300)]
     weights = {"web": 0.7, "code": 0.3}
     recipe = Recipe(sources, seq_len=8, global_batch_size=6, weights=weights, phases=phases)
-    assert digest(TokenStream(recipe), [*range(0, 400, 3), 10**9]) == "GOLD4"
+    assert digest(TokenStream(recipe), [*range(0, 400, 3), 10**9]) == "d0e0cb75305381e4"

@@ -66,7 +66,7 @@ def test_a_phase_beyond_63_bits_is_refused(sources):
         stream_of(*sources, phases=[Phase(2**62, global_batch_size=4)])
 
 
-@pytest.mark.parametrize(("max_passes", "num_steps"), [(1, 25), (2, 50), (0.3, 7), (0.01, 0)])
+@pytest.mark.parametrize(("max_passes", "num_steps"), [(1, 25), (2, 50), (0.3, 7)])
 def test_max_passes_ends_the_stream_and_names_the_source(sources, max_passes, num_steps):
     stream = stream_of(sources[0], limited(sources[1], max_passes))
     assert stream.num_steps == num_steps

@@ -27,7 +27,7 @@ def transformed(
         is_blank = (tokens == 0) & ~np.append(is_target[0], is_target)
         if isinstance(transform, Exclude):
             numbers = np.searchsorted(file.ends, places, "right")
-            is_listed = np.isin(numbers, list(transform.documents)) & (places >= 0)
+            is_listed = np.isin(numbers, np.array(transform.documents)) & (places >= 0)
             tokens[is_listed] = 0
             is_target &= ~is_listed[:-1] & ~is_listed[1:]
         elif isinstance(transform, MaskRepeats):

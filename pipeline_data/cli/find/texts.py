@@ -9,7 +9,7 @@ a lead. The byte is the one whose leads are rarest.
 import bisect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,6 +80,7 @@ class TextSearch:
     ) -> Iterator[tuple[int, Match]]:
         """A match that runs from one document into the next is none."""
         text, start, count = found.T.copy()
+        text %= len(self._texts)
         files = np.full_like(start, span.file_index)
         _, number, offset, length = documents.around(files, start, np.ones_like(start))
         kept = np.flatnonzero(start + count <= offset + length)
@@ -95,9 +96,9 @@ class TextSearch:
         if not (vocabulary := self._vocabulary_of(file)):
             raise CommandError(f"The tokenizer of {file.path} is unknown. Give --tokenizer.")
         if id(vocabulary) not in self._finders:
-            spellings, texts = vocabulary.spell(self._texts)
+            spellings, texts = _spelt(vocabulary, self._texts)
             if not all(texts):
-                lost = self._texts[texts.index(b"")]
+                lost = self._texts[texts.index(b"") % len(self._texts)]
                 raise CommandError(
                     f"The tokenizer leaves nothing of {lost!r}. Leave that text out."
                 )
@@ -110,6 +111,20 @@ class TextSearch:
             finder = kernels.TextFinder(*_joined(spellings), *_joined(texts), np.array(leads))
             self._finders[id(vocabulary)] = finder, max(map(len, texts))
         return self._finders[id(vocabulary)]
+
+
+def _spelt(vocabulary: Vocabulary, texts: list[str]) -> tuple[list[bytes], list[bytes]]:
+    """The bytes of each token, and of the texts. "text" must not be found in "<|endoftext|>".
+
+    So a special token gets bytes that no text has. If a text names one, all come a second time,
+    with those bytes.
+    """
+    spellings, plain = vocabulary.spell(texts)
+    special = plain
+    for number, token in vocabulary.special_tokens.items():
+        spellings[number] = bytes([0xFE, *(0xF8 + (number >> n & 3) for n in range(0, 32, 2))])
+        special = [text.replace(token.encode(), spellings[number]) for text in special]
+    return spellings, plain if special == plain else plain + special
 
 
 def _matches(
@@ -136,7 +151,7 @@ def _joined(strings: list[bytes]) -> tuple[bytes, NDArray[np.int64]]:
 class _Sorted:
     """Tokens in the order of their bytes, so that those with one beginning are a range."""
 
-    def __init__(self, spellings: list[bytes], counts: NDArray[np.float64]) -> None:
+    def __init__(self, spellings: list[bytes], counts: NDArray[Any]) -> None:
         self.ids = sorted(range(len(spellings)), key=spellings.__getitem__)
         self._spellings = [spellings[i] for i in self.ids]
         self._totals: list[float] = np.cumsum([0, *counts[self.ids].tolist()]).tolist()
@@ -153,7 +168,7 @@ class _Sorted:
 
 
 class _Tokens:
-    def __init__(self, spellings: list[bytes], counts: NDArray[np.float64]) -> None:
+    def __init__(self, spellings: list[bytes], counts: NDArray[Any]) -> None:
         """`counts` says how often each token came in a sample."""
         self._spellings, self._longest = spellings, max(map(len, spellings))
         self._all = b"\xff".join(spellings)

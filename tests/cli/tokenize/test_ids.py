@@ -47,7 +47,9 @@ def test_ids_and_masks_are_written_as_they_are(cli, masks):
     assert "The loss is on 3 tokens" in cli.ok(*TOKENIZE)
     assert (documents_in("out"), masks_in("out")) == (IDS, MASKS)
     recipe = recipe_in("out")
-    assert recipe["sources"] == [{"name": "ids", "packing": "whole", "paths": ["shard-000000.bin"]}]
+    assert recipe["sources"] == [
+        {"name": "ids", "packing": "whole", "shuffle": "documents", "paths": ["shard-000000.bin"]}
+    ]
     assert recipe["seq_len"] == 4 and not {"eot_token_id", "vocab_size"} & recipe.keys()
 
 

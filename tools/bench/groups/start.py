@@ -55,7 +55,7 @@ def _transition(setting: Setting) -> Case:
     with setting.corpus(60, 600) as corpus:
         recipe = corpus.stream().recipe
         weights = {source.name: 1 / (1 + n) for n, source in enumerate(recipe.sources)}
-        recipe = replace(recipe, phases=[Phase(9, weights=weights, transition_steps=10**6)])
+        recipe = replace(recipe, phases=(Phase(9, weights=weights, transition_steps=10**6),))
         times = [cost_of(partial(TokenStream, recipe))[0][0] for _ in range(setting.size(5, 1))]
     case = Case(
         "A stream with a transition of a million steps over 60 sources", "ms", {STREAM: times}

@@ -108,6 +108,7 @@ def _with_a_tokenizer(setting: Setting) -> Case:
             in_a_process(partial(train, path := folder / "tokenizer.json", 10_000))
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
         eot, size = tokenizer.token_to_id("<|endoftext|>"), tokenizer.get_vocab_size()
+        assert eot is not None, "the tokenizer lacks <|endoftext|>"
         documents = [[*own.ids, eot] for own in tokenizer.encode_batch(list(source_texts(2000)))]
         tokens = np.fromiter(itertools.chain(*documents), np.int32)
         tokens.tofile(data := folder / "code.bin")
