@@ -116,6 +116,25 @@ cdef class Pass:
     cdef bint find_documents(self, Bounds documents, Found* found) noexcept nogil:
         return False
 
+    def costs(self):
+        """Of all its rows."""
+        require(self.selection is not None, "it is no pass")
+        cdef array costs = new_numbers(self.num_rows), marks = new_numbers(self.seq_len // 32 + 2)
+        cdef Found found = Found(Buffer(NULL, 0), 0)
+        cdef int64_t row, cost = 0
+        with nogil:
+            for row in range(self.num_rows):
+                found.count = 0
+                cost = numbers_of(costs)[row] = self.find_row(
+                    row, &found, <uint8_t*>numbers_of(marks)
+                )
+                if cost < 0:
+                    break
+            free(found.buffer.data)
+        if cost < 0:
+            raise MemoryError()
+        return costs
+
     def rows_of(self, documents):
         """The rows that have some of the selection's `documents`, which must be sorted.
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .formats.token_file import TokenFile as TokenFile
     from .loaders.pipeline.loader import PipelineLoader as PipelineLoader
     from .loaders.pipeline.step_batch import StepBatch as StepBatch
+    from .loaders.sharing import shared_stream as shared_stream
     from .loaders.transposed.loader import TransposedLoader as TransposedLoader
     from .order.permutation import Permutation as Permutation
     from .ownership import PPRankOwnedSampler as PPRankOwnedSampler
@@ -72,6 +73,7 @@ _MODULE_OF = {
     "PPRankOwnedSampler": "ownership",
     "mpipe_owned_micros": "ownership",
     "PipelineLoader": "loaders.pipeline.loader",
+    "shared_stream": "loaders.sharing",
     "StepBatch": "loaders.pipeline.step_batch",
     "Topology": "ranks.topology",
     "TransposedLoader": "loaders.transposed.loader",

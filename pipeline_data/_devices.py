@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 # For each size of an element, a dtype that NumPy has too.
 _PLAIN_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.cdouble}
+# torch hands out the 32 streams of each priority in turn, so two users of one priority may get the
+# same stream, and wait for each other. Trainers ask for 0 or -1, and NCCL for 0 or the highest, -3.
+_PRIORITY = -2
 
 
 def checked_device(device: str | int | torch.device) -> torch.device:
@@ -62,7 +65,7 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device, _PRIORITY) if device.type == "cuda" else None
         self.forget_pauses()
 
     def forget_pauses(self) -> None:

@@ -147,3 +147,15 @@ def new_threads_while_loading(stream):
 def test_the_background_threads_start_no_openmp_team(stream):
     with Ranks(1, join=False) as alone:
         assert alone.run(new_threads_while_loading, stream) == [2]
+
+
+def test_the_side_stream_has_a_priority_that_trainers_and_nccl_do_not_ask_for():
+    with mock.patch.object(torch.cuda, "Stream") as make:
+        SideStream(torch.device("cuda", 0))
+    assert make.call_args.args[1] not in (0, -1, -3)
+
+
+@needs_gpu
+def test_no_stream_of_a_trainer_is_the_side_stream():
+    ours = SideStream(torch.device("cuda", 0))._stream  # noqa: SLF001
+    assert all(torch.cuda.Stream(0, priority) != ours for priority in [0, -1] * 64)

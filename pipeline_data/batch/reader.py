@@ -1,5 +1,6 @@
 """From a plan to the tokens of its rows, with their loss masks."""
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from ..storage.ranges import (
     Range,
     ReadOptions,
     Requests,
+    joined,
     read_ranges,
 )
 from .assembly import Bytes, CompactRows, RowRule
@@ -73,14 +75,18 @@ class TokenFiles:
         return sum(map(operator.mul, sizes, plan.length.tolist()))
 
     def request(self, plan: Plan, tally: Counter[str] | None) -> Requests:
-        """Start to fetch what the kernel would miss: a range for each piece, and for its mask."""
-        return self.table.request(self._ranges(plan), tally)
+        """Start to fetch what the kernel would miss."""
+        return self.table.request(self.runs_of(plan), tally)
 
-    def _ranges(self, plan: Plan) -> Iterator[Range]:
-        pieces = zip(plan.file.tolist(), plan.offset.tolist(), plan.length.tolist(), strict=True)
-        for file, offset, length in pieces:
-            for place, array in self.arrays_of(file).items():
-                yield place, *array.range_of(offset, length)
+    def runs_of(self, plan: Plan) -> Iterator[list[Range]]:
+        """A range for each piece, and for its mask. Those of one row are joined."""
+        columns = (numbers.tolist() for numbers in (plan.row, plan.file, plan.offset, plan.length))
+        for _, pieces in itertools.groupby(zip(*columns, strict=True), operator.itemgetter(0)):
+            yield from joined(
+                (place, *array.range_of(offset, length))
+                for _, file, offset, length in pieces
+                for place, array in self.arrays_of(file).items()
+            )
 
 
 class RowReader:

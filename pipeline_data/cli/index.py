@@ -1,4 +1,4 @@
-"""`index`: writes down where documents end, for files that would otherwise be scanned."""
+"""`index`: writes down where documents end, and what the rows of large sources cost."""
 
 import argparse
 import contextlib
@@ -8,15 +8,19 @@ from typing import NamedTuple
 
 from .. import _checks
 from ..corpus.source_files import SourceFiles
-from ..errors import TokenFileError
+from ..errors import RecipeError, TokenFileError
+from ..formats.costs_file import read_costs, write_costs
 from ..formats.ends_file import SideIndex
 from ..formats.indexes import Scan
 from ..formats.token_file import TokenFile
+from ..rows import costs
+from ..rows.kinds import Rows
 from ..storage.cached import CachedStores
 from ..storage.store import Store, WriteError
 from ..storage.waiting import in_parallel
 from ..tokens.recipe import Recipe
-from .console import CommandError, Report, counted, print_report, progress, run_jobs
+from ..tokens.stream import TokenStream
+from .console import CommandError, Report, counted, note, print_report, progress, run_jobs
 
 
 class _Job(NamedTuple):
@@ -31,9 +35,14 @@ def run(arguments: argparse.Namespace) -> int:
     for name in arguments.source:
         _checks.one_of("--source", name, names, error=CommandError)
     stores, jobs, num_files = CachedStores(), dict[str, _Job](), 0
+    large = set()
     for source in recipe.sources:
         if source.name in (arguments.source or names):
-            found = _work_of(SourceFiles(source, recipe.delimiters, stores, recipe.allow))
+            found, num_bytes = _work_of(
+                SourceFiles(source, recipe.delimiters, stores, recipe.allow)
+            )
+            if num_bytes > costs.MOST_BYTES_AT_THE_START and source.shuffle == "rows":
+                large.add(source.name)
             jobs |= {job.side.path: job for job in found if job}
             num_files += len(found)
     total = sum(job.scan.file.num_tokens for job in jobs.values())
@@ -42,13 +51,14 @@ def run(arguments: argparse.Namespace) -> int:
     report = {
         "written": [{"path": p, "documents": n} for p, n in zip(jobs, counts, strict=True)],
         "files": num_files,
+        "costs": _write_all_costs(recipe, large) if large else [],
     }
     print_report(report, arguments.json, _lines)
     return 0
 
 
-def _work_of(files: SourceFiles) -> list[_Job | None]:
-    """For each file, None if it has an index of its own or a sound side file."""
+def _work_of(files: SourceFiles) -> tuple[list[_Job | None], int]:
+    """For each file, None if it has an index of its own or a sound side file. And their bytes."""
 
     def work(file: TokenFile) -> _Job | None:
         scan = files.own_ends_or_scan(file)
@@ -67,7 +77,8 @@ def _work_of(files: SourceFiles) -> list[_Job | None]:
         return _Job(side, scan, store.store)
 
     opened = in_parallel(files.open, files.training() + files.held_out())
-    return in_parallel(work, [own.file for own in files.without_blanks(opened)])
+    found = [own.file for own in files.without_blanks(opened)]
+    return in_parallel(work, found), sum(file.array.size_bytes for file in found)
 
 
 def _write(job: _Job, advance: Callable[[int], object]) -> int:
@@ -77,11 +88,44 @@ def _write(job: _Job, advance: Callable[[int], object]) -> int:
         raise CommandError(f"{error} Give the source an index_dir that you can write to.") from None
 
 
+def _write_all_costs(recipe: Recipe, names: set[str]) -> list[str]:
+    """Only `balance=True` has a use for them, so to go without is no failure."""
+    written = []
+    try:
+        streams = [TokenStream(recipe)] if any(source.paths for source in recipe.sources) else []
+        if any(source.has_validation for source in recipe.sources):
+            streams += [TokenStream(recipe, split="validation", seq_len=n) for n in recipe.seq_lens]
+        for finder in (finder for stream in streams for finder in stream.finders):
+            for rows in costs.within_limit(finder):
+                if rows.source.name in names and costs.is_large(rows):
+                    written += _write_costs(rows)
+    except WriteError as error:
+        note(
+            f"warning: {error} For balance=True, give the source an index_dir that takes its costs."
+        )
+    except (RecipeError, TokenFileError) as error:
+        note(f"warning: The costs for balance=True are not written. {error}")
+    return written
+
+
+def _write_costs(rows: Rows) -> list[str]:
+    store, path = costs.side_file_of(rows)
+    with contextlib.suppress(TokenFileError):  # it is damaged
+        if store.has_file(path) and read_costs(store, path, rows.num_rows).ends == costs.ends_of(
+            rows
+        ):
+            return []
+    write_costs(store.store, path, costs.computed(rows))
+    return [path]
+
+
 def _lines(report: Report) -> Iterator[str]:
     written = report["written"]
     documents = counted(sum(file["documents"] for file in written), "document")
     if written:
         files = counted(len(written), "file")
         yield f"Wrote the ends of {documents} into {files}, such as {written[0]['path']}."
+    for path in report["costs"]:
+        yield f"Wrote the costs for balance=True into {path}."
     if others := report["files"] - len(written):
         yield f"Already indexed: {counted(others, 'file')}."

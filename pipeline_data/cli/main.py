@@ -123,7 +123,8 @@ def _check(parser: argparse.ArgumentParser) -> None:
 def _index(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Find the document ends of files that have no index of their own, and write them beside "
-        "each file or into its source's index_dir. Files that are done already are skipped."
+        "each file or into its source's index_dir. Files that are done already are skipped. For "
+        "balance=True, also write the costs of the rows of each source over 2 GiB."
     )
     parser.epilog = "Example: %(prog)s recipe.toml"
     parser.add_argument("recipe", metavar="RECIPE", help="a TOML file")
@@ -158,6 +159,9 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add("--dp", type=up_to(_MOST_RANKS), metavar="N", help="data-parallel ranks")
     add("--pp", type=up_to(_MOST_STAGES), metavar="N", help="pipeline-parallel ranks")
     add("--micro-batch-size", type=up_to(_MOST_RANKS), metavar="N", help="rows of a micro-batch")
+    add("--cp", type=up_to(_MOST_RANKS), metavar="N", help="context-parallel ranks")
+    add("--tp", type=up_to(_MOST_RANKS), metavar="N", help="tensor-parallel ranks that load data")
+    add("--step-ms", type=positive, default=1000, metavar="N", help="a step's time (default: 1000)")
 
 
 def _show(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from ..storage.store import Kind, Store
 from .shards import incomplete_folders
 
 _PASSED_OVER_ENDINGS = (
-    *(".idx", ".index", ".metadata", ".loss", ".ends", ORIGINS_ENDING),
+    *(".idx", ".index", ".metadata", ".loss", ".ends", ".costs", ORIGINS_ENDING),
     *(".json", ".md", ".txt", ".toml", ".yaml", ".yml", ".csv.gz"),
     *(".jinja", ".j2", ".model", ".tiktoken", ".py", ".log"),
     *("_idx.npy", "_index.npy"),

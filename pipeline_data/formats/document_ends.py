@@ -117,6 +117,11 @@ class DocumentEnds(NamedTuple):
                 count = min(_BLOCK_ENDS, self.num_ends - first)
                 yield self._read(read, first - overlap, count + overlap)[overlap:]
 
+    def loaded(self) -> "DocumentEnds":
+        """The same, in memory."""
+        ends = np.concatenate([np.empty(0, np.int64), *self.blocks()])
+        return self.in_memory(self.origin, self.num_tokens, ends, self.delimiters)
+
     def damage_error(self) -> TokenFileError:
         return damage_error(self.origin, self.num_tokens)
 

@@ -1,10 +1,18 @@
 """What every integration needs to know about a stream."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from ..errors import RecipeError
+from ..loaders.sharing import shared_stream
 from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
+
+
+def stream_for(recipe: Recipe, options: Mapping[str, Any], split: str = "train") -> TokenStream:
+    """For loaders with these `options`. Every rank of the job must call it."""
+    return shared_stream(recipe, split=split, balance=options.get("balance", False))
 
 
 def has_loss_masks(stream: TokenStream) -> bool:
@@ -26,12 +34,14 @@ def sizes(stream: TokenStream, start_step: int, end_step: int) -> list[tuple[int
     return [(step, stream.batch_size(step), stream.seq_len_at(step)) for step in steps]
 
 
-def validation_stream(recipe: Recipe, batch_size: int, seq_len: int) -> TokenStream:
+def validation_stream(
+    recipe: Recipe, batch_size: int, seq_len: int, options: Mapping[str, Any]
+) -> TokenStream:
     """The validation split, in steps of the sizes that a trainer evaluates with."""
     phases = tuple(replace(phase, seq_len=None) for phase in recipe.phases)
     recipe = replace(recipe, batch_size_ramp=None, max_seq_len=None, phases=phases)
     recipe = replace(recipe, global_batch_size=batch_size, seq_len=seq_len)
-    return TokenStream(recipe, split="validation")
+    return stream_for(recipe, options, "validation")
 
 
 def check_lasts(stream: TokenStream, end_step: int, setting: str) -> None:

@@ -94,7 +94,10 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
                 "training.num_tokens_per_microbatch_per_dp_rank must be a multiple of that, not "
                 f"{num_tokens_per_microbatch:,}."
             )
-        self.stream = self._validation_stream() if self._validator else TokenStream(config.recipe)
+        if self._validator:
+            self.stream = self._validation_stream()
+        else:
+            self.stream = _streams.stream_for(config.recipe, config.options)
         self._check_model(self._trainer.config.model)
         self._start_step = 0
         self.loader: PipelineLoader | None = None  # made when the run's first step is known
@@ -176,7 +179,8 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         """The validator makes a new loader each time, so it keeps the opened files for the next."""
         if not hasattr(self._validator, "pipeline_data_stream"):
             rows = self._micro_batch_size * self._dp_size * self._trainer.num_pp_microbatches
-            stream = _streams.validation_stream(self._config.recipe, rows, self._seq_len)
+            recipe, options = self._config.recipe, self._config.options
+            stream = _streams.validation_stream(recipe, rows, self._seq_len, options)
             self._validator.pipeline_data_stream = stream
         return self._validator.pipeline_data_stream  # type: ignore[no-any-return]
 

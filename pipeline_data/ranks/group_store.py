@@ -54,7 +54,7 @@ class GroupStore:
         self.prefix = f"pipeline_data/{axis}/{members[:16]}"
         self.store = dist.PrefixStore(self.prefix, job_store)
 
-    def open_session(self, patience: Patience) -> None:
+    def open_session(self, patience: Patience, purpose: str = "make this loader") -> None:
         """Wait for all ranks, and then move to keys that no one has used before.
 
         After `torchrun` has restarted a job, the store still holds the keys of the processes that
@@ -80,7 +80,7 @@ class GroupStore:
             if patience.is_over:
                 if self.rank == 0:
                     store.delete_key("session")
-                raise ExchangeError(self.absence(f"{session}/guests", "make this loader", patience))
+                raise ExchangeError(self.absence(f"{session}/guests", purpose, patience))
         self.leave(f"{session}", ["guests", "confirmed"])
         self.store = dist.PrefixStore(f"{session}", store)
 

@@ -49,7 +49,7 @@ class Rendezvous:
         self._groups: dict[str, GroupStore] = {}
         self._tp_peers: list[_TensorParallelPeers] = []
         if (groups or topology.same_data_groups) and _torch_internals.job_has_store():
-            with _explaining("make this loader"):
+            with explaining("make this loader"):
                 store = _torch_internals.connect_to_job_store()
                 self._groups = {axis: GroupStore(store, axis, g) for axis, g in groups.items()}
                 self._tp_peers = [_TensorParallelPeers(store, g) for g in topology.same_data_groups]
@@ -66,13 +66,13 @@ class Rendezvous:
 
     def meet(self, meeting: Meeting, patience: Patience) -> None:
         """Wait for the other ranks. If one differs or stays away, all raise an `ExchangeError`."""
-        with _explaining(meeting.purpose):
+        with explaining(meeting.purpose):
             differences = [found for peers in self._tp_peers for found in peers.compare(meeting)]
             failure = _mismatch(differences, meeting)
             # A failure in one group is carried into the next, so that all ranks hear of it.
             for axis, group in self._groups.items():
                 if axis == "PP" or meeting.awaits_other_pipelines:
-                    failure = _attend(group, meeting, failure, patience)
+                    failure = attend(group, meeting, failure, patience)
         if failure:
             raise ExchangeError(failure)
 
@@ -81,7 +81,7 @@ class Rendezvous:
         return dist.PrefixStore(name, self._groups["PP"].store)
 
 
-def _attend(
+def attend(
     group: GroupStore, meeting: Meeting, failure: str | None, patience: Patience
 ) -> str | None:
     """All ranks of `group` get the same verdict: the first failure that any brings, or None."""
@@ -163,7 +163,7 @@ def _mismatch(differences: list[str], meeting: Meeting) -> str | None:
 
 
 @contextlib.contextmanager
-def _explaining(purpose: str) -> Iterator[None]:
+def explaining(purpose: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

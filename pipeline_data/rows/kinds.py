@@ -1,13 +1,14 @@
 """What a kind of row is, and how the rows of a step are found in one call for each kind."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..corpus.documents import Documents, Piece
+from ..formats.costs_file import CostTable
 from ..order.balance import Costs
 from ..order.schedule import Draws, Numbers
 from ..storage.ranges import DEFAULT_OPTIONS, ReadOptions
@@ -15,6 +16,8 @@ from .plan import Plan, merge, plan_of_segments, ranges
 
 if TYPE_CHECKING:
     from ..tokens.source import Source
+
+_ROWS_A_LOOK_UP = 4096
 
 KINDS: dict[tuple[str, str], type["Rows"]] = {}  # by the `packing` and the `shuffle` of a source
 
@@ -71,6 +74,7 @@ class Rows:
     shuffle = "rows"
     varies = False  # from pass to pass
     noun = "rows"  # what messages call them
+    cost_table: CostTable | None = None  # once a loader balances them: see costs.py
 
     def __init_subclass__(cls) -> None:
         if "packing" in vars(cls):
@@ -100,6 +104,19 @@ class Rows:
         row, file, offset, length, _ = plan.inputs(self.seq_len)
         return overlaps(documents, row, file, offset, length)
 
+    def all_costs(self) -> Iterator[Costs]:
+        """Of every row, in order, if they do not vary. This one looks each up."""
+        finder, numbers = self.finder({0: self}), np.arange(self.num_rows)
+        for some in np.split(numbers, numbers[_ROWS_A_LOOK_UP::_ROWS_A_LOOK_UP]):
+            yield finder.plan_with_costs(draws_of(0, some), DEFAULT_OPTIONS)[1]
+
+    def known_costs(
+        self, passes: NDArray[np.int64], numbers: NDArray[np.int64]
+    ) -> NDArray[np.uint16] | None:
+        """The `coarse` costs of some rows, or None if they must be looked up."""
+        costs = self.cost_table.costs if self.cost_table else None
+        return None if costs is None else costs.take(numbers)
+
     @property
     def finder(self) -> type[Finder]:
         return Finder
@@ -127,6 +144,15 @@ class Rows:
         if self.source.is_packed or self.shuffle == "documents":
             found.pop("boundaries", None)  # which has no effect then
         return found if self.unit == self.seq_len else found | {"max_seq_len": self.unit}
+
+
+def cost_unit(seq_len: int) -> int:
+    return -(-(seq_len**2) // (2**16 - 1))
+
+
+def coarse(costs: Numbers, seq_len: int) -> NDArray[np.uint16]:
+    """In the unit that fits any row's cost into two bytes, rounded up."""
+    return (-(np.negative(costs) // cost_unit(seq_len))).astype(np.uint16)
 
 
 def options_of(source: "Source") -> dict[str, Any]:

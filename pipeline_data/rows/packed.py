@@ -20,13 +20,15 @@ from ..order.balance import Costs
 from ..order.schedule import Draws, Numbers
 from ..storage.ranges import ReadOptions
 from .kinds import Finder, PackStats, Rows, overlaps
-from .plan import Marks, Plan, marks_bytes
+from .plan import Marks, Plan, marks_bytes, merge
 
 GROUP_ROWS = 256
 
 _MAX_SEQ_LEN = 2**21  # so that a group's tokens can be counted in 31 bits
 _COUNTING = ReadOptions(num_threads=16)
 _GROUPS_A_CALL = 1024
+_GROUPS_LISTED_A_CALL = 32
+_MOST_FETCHED_DOCUMENTS = 2**19  # of a remote index, for the rows that are found in one go
 
 Table = NDArray[np.int64]  # with `Groups` as its rows
 
@@ -67,6 +69,25 @@ class Packed(Rows):
             group, file, offset, length, row = self.packer.list_groups(some)
             found += overlaps(documents, some.take(group) + row, file, offset, length)
         return found
+
+    def all_costs(self) -> Iterator[Costs]:
+        """Each group is packed once. A file's ends are read whole, which takes few requests."""
+        documents, seq_len = self.documents, self.seq_len
+        for span, ends in zip(documents.spans, documents.opened_ends(), strict=True):
+            first, stop = np.searchsorted(self.groups[:, 2], [span.file_index, span.file_index + 1])
+            if not len(groups := self.groups[first:stop]):
+                continue
+            own = Documents(self.recipe, self.source, [span], [ends.loaded()])
+            packer = _Packer([own], groups, seq_len)
+            sizes = np.repeat(groups[:, 5], groups[:, 0] // groups[:, 5])
+            bounds = np.cumsum([0, *sizes])
+            for start in range(0, len(sizes), _GROUPS_LISTED_A_CALL):
+                some = bounds[start : start + _GROUPS_LISTED_A_CALL + 1]
+                group, _, _, length, row = packer.list_groups(some[:-1])
+                rows, count = some.take(group) + row - some[0], some[-1] - some[0]
+                size = -(np.negative(length) // self.multiple) * self.multiple
+                padding = seq_len - np.bincount(rows, size, count)
+                yield (np.bincount(rows, size**2, count) + padding**2).astype(np.int64)
 
     def _first_rows_with(self, file: int, offset: int, length: int) -> Iterator[int]:
         table = self.packer.table
@@ -222,13 +243,28 @@ class _GroupFinder(Finder):
         groups = np.vstack([own.groups for own in rows.values()])
         self._packer = _Packer([own.documents for own in rows.values()], groups, self.seq_len)
         self.max_requests = self._packer.search.table.max_requests
+        indexes = (ends for own in rows.values() for ends in own.documents.opened_ends())
+        remote = [ends for ends in indexes if ends.array and ends.array.store.is_remote]
+        density = sum(e.num_ends for e in remote) / max(1, sum(e.num_tokens for e in remote))
+        in_a_group = density * GROUP_ROWS * self.seq_len
+        self._rows_at_once = (
+            math.ceil(_MOST_FETCHED_DOCUMENTS / in_a_group) if density else INT64_MAX
+        )
 
     def plan(self, draws: Draws, options: ReadOptions) -> Plan:
+        if len(draws[0]) > self._rows_at_once:
+            return self.plan_with_costs(draws, options)[0]
         return self._find(draws, options, is_long=False)[0]
 
     def plan_with_costs(self, draws: Draws, options: ReadOptions) -> tuple[Plan, Costs]:
-        plan, found = self._find(draws, options, is_long=True)  # all rows of a step are asked for
-        return plan, np.asarray(found.costs())
+        shares, costs, (source, pass_index, number) = [], np.empty(len(draws[0]), np.int64), draws
+        for start in range(0, len(costs) or 1, self._rows_at_once):
+            some = slice(start, min(start + self._rows_at_once, len(costs)))
+            own = source[some], pass_index[some], number[some]
+            plan, found = self._find(own, options, is_long=True)
+            costs[some] = found.costs()
+            shares.append(([*range(some.start, some.stop)], plan))
+        return merge(shares, self.seq_len), costs
 
     def _find(
         self, draws: Draws, options: ReadOptions, *, is_long: bool

@@ -86,22 +86,6 @@ class Plan(NamedTuple):
         file[rows], offset[rows] = np.take(self.file, firsts), np.take(self.offset, firsts)
         return file, offset
 
-    def take(self, rows: Sequence[int]) -> "Plan":
-        """The plan of some of its rows, in that order."""
-        wanted = np.array(rows, np.int64)
-        starts, stops = np.searchsorted(self.row, [wanted, wanted + 1])
-        row, pieces = ranges(starts, stops)
-        return Plan(
-            np.take(self.source, wanted),
-            np.take(self.pass_index, wanted),
-            row,
-            np.take(self.file, pieces),
-            np.take(self.offset, pieces),
-            np.take(self.length, pieces),
-            None if self.marks is None else self.marks[wanted],
-            self.columns().take(pieces),
-        )
-
 
 def ranges(starts: Numbers, stops: Numbers) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The numbers of several ranges, end to end, each with its range: (ranges, numbers)."""

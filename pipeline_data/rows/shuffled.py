@@ -19,7 +19,7 @@ from ..order.balance import Costs
 from ..order.permutation import hash_key
 from ..order.schedule import Draws
 from ..storage.ranges import ReadOptions
-from .kinds import Finder, PackStats, Rows
+from .kinds import Finder, PackStats, Rows, coarse
 from .packed import GROUP_ROWS, BestFit, Packed, Whole
 from .plan import Plan, marks_bytes
 from .windows import Windows
@@ -42,10 +42,14 @@ class Shuffled(Rows):
     def __init__(self, documents: Documents, seq_len: int, earlier_unit: int | None) -> None:
         super().__init__(documents, seq_len, earlier_unit)
         self._passes: dict[int, Future[kernels.Pass]] = {}
+        self._costs: dict[int, NDArray[np.uint16]] = {}  # of those passes, if they are balanced
         self._process = os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "selected"} | {"_passes": {}}
+        return {k: v for k, v in vars(self).items() if k != "selected"} | {
+            "_passes": {},
+            "_costs": {},
+        }
 
     def make_pass(self, pass_index: int) -> "kernels.Pass":
         raise NotImplementedError
@@ -80,6 +84,21 @@ class Shuffled(Rows):
                 self._begin(pass_index + 1, in_background=True)
         return made.result()
 
+    def known_costs(
+        self, passes: NDArray[np.int64], numbers: NDArray[np.int64]
+    ) -> NDArray[np.uint16] | None:
+        costs = np.empty(len(numbers), np.uint16)
+        for pass_index in range(passes.min(), passes.max() + 1):
+            if len(own := np.flatnonzero(passes == pass_index)):
+                made = self.pass_with(pass_index, int(numbers[own[0]]))
+                costs[own] = self._costs_of(pass_index, made).take(numbers.take(own))
+        return costs
+
+    def _costs_of(self, pass_index: int, made: "kernels.Pass") -> NDArray[np.uint16]:
+        if (costs := self._costs.get(pass_index)) is None:
+            costs = self._costs[pass_index] = coarse(made.costs(), self.seq_len)
+        return costs
+
     def rows_of(self, pass_index: int, documents: NDArray[np.int64]) -> list[tuple[int, int]]:
         selection, first_file = self.documents.selection, self.documents.spans[0].file_index
         assert selection
@@ -103,7 +122,10 @@ class Shuffled(Rows):
 
         def make() -> None:
             try:
-                own.set_result(self.make_pass(pass_index))
+                made = self.make_pass(pass_index)
+                if self.cost_table:
+                    self._costs_of(pass_index, made)
+                own.set_result(made)
             except BaseException as error:  # whoever waits gets it, and a later call tries again
                 passes.pop(pass_index, None)
                 own.set_exception(error)
@@ -112,6 +134,7 @@ class Shuffled(Rows):
             room = min(max(_KEPT_DOCUMENTS // self.count, _KEPT_PASSES[0]), _KEPT_PASSES[-1])
             for old in list(passes)[:-room]:
                 passes.pop(old, None)
+                self._costs.pop(old, None)
             if in_background:
                 threading.Thread(target=make, name="pipeline_data pass", daemon=True).start()
             else:

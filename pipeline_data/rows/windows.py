@@ -1,7 +1,7 @@
 """Windows: row `n` of a file is its `seq_len + 1` tokens from `n * seq_len` on."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -54,6 +54,25 @@ class Windows(Rows):
             rows = own[max(0, start) // self.seq_len : -(-(start + length) // self.seq_len)]
             found += [(which, row) for row in rows]
         return found
+
+    def all_costs(self) -> Iterator[Costs]:
+        """In one pass over the document ends."""
+        seq_len, documents = self.seq_len, self.documents
+        has_segments = self.source.needs_ends or self.recipe.delimiter is not None
+        for span, ends in zip(documents.spans, documents.opened_ends(), strict=True):
+            costs, done = np.zeros(self.num_rows_in(span.num_tokens), np.int64), 0
+            size = len(costs) * seq_len
+            blocks = (block - span.first_token for block in ends.blocks()) if has_segments else ()
+            for block in itertools.chain(blocks, [np.array([size])]):
+                if len(block := block[(block > done) & (block <= size)]):
+                    first, stop = done // seq_len, -(-int(block[-1]) // seq_len)
+                    starts = np.arange(first, stop) * seq_len
+                    starts[0], done = done, int(block[-1])
+                    cuts = np.sort(np.concatenate([starts, block]), kind="stable")
+                    costs[first:stop] += np.add.reduceat(
+                        np.diff(cuts) ** 2, np.searchsorted(cuts, starts)
+                    )
+            yield costs
 
     @cached_property
     def _first_rows(self) -> list[int]:

@@ -5,11 +5,13 @@ the file is remote or the read has failed, it reports. `read_ranges` gets those 
 kernel again.
 """
 
+import contextlib
 import logging
 import os
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from itertools import chain, repeat
 from typing import Any, NamedTuple, cast
 
@@ -22,11 +24,14 @@ log = logging.getLogger(__name__)
 
 Range = tuple[int, int, int]  # a file's place in its `FileTable`, an offset and a number of bytes
 Fetched = dict[Range, bytes]
-Requests = dict[Range, Future[bytes]]
+Requests = list[tuple[Sequence[Range], Future[bytes]]]  # each gives its ranges, end to end
 Miss = tuple[Range, str, int]  # with a cause of csrc/files.pxi, and for "errno" its value
 # Runs a kernel, which takes what is fetched in place of reading it. If the flag is set it starts
 # from the beginning, and otherwise it goes on with what it has missed.
 Attempt = Callable[[Fetched, bool], Sequence[Miss]]
+
+# Fetching a gap of this size takes less time than one more request does.
+_WIDEST_GAP_BYTES, _MOST_JOINED_BYTES = 2**16, 2**19
 
 
 class ReadOptions(NamedTuple):
@@ -72,16 +77,56 @@ class FileTable:
         self.max_requests = sum(store.max_requests for store in stores if store.is_remote)
 
     def request(
-        self, ranges: Iterable[Range], tally: Counter[str] | None, *, is_urgent: bool = False
+        self,
+        runs: Iterable[Sequence[Range]],
+        tally: Counter[str] | None,
+        *,
+        is_urgent: bool = False,
     ) -> Requests:
-        """Starts to fetch those of `ranges` that no kernel can read."""
-        if not self.max_requests:
-            return {}
-        return {
-            (file, offset, size): array.request(offset, size, tally, is_urgent=is_urgent)
-            for file, offset, size in dict.fromkeys(ranges)
-            if (array := self.arrays[file]).store.is_remote
-        }
+        """Starts to fetch what no kernel can read, with one request for each run of `joined`."""
+        requests: Requests = []
+        for run in dict.fromkeys(map(tuple, runs)) if self.max_requests else ():
+            file, start, _ = run[0]
+            if (array := self.arrays[file]).store.is_remote:
+                size = max(offset + size for _, offset, size in run) - start
+                whole = array.request(start, size, tally, is_urgent=is_urgent)
+                requests.append((run, whole if len(run) == 1 else _without_gaps(whole, run)))
+        return requests
+
+
+def joined(ranges: Iterable[Range]) -> list[list[Range]]:
+    """Runs of ranges that lie close together."""
+    runs: list[list[Range]] = []
+    last_file = start = stop = -1
+    for at in sorted(ranges):
+        file, offset, size = at
+        is_close = file == last_file and offset - stop <= _WIDEST_GAP_BYTES
+        if not (is_close and offset + size - start <= _MOST_JOINED_BYTES):
+            runs.append([])
+            last_file, start = file, offset
+        runs[-1].append(at)
+        stop = offset + size
+    return runs
+
+
+def _without_gaps(whole: Future[bytes], run: Sequence[Range]) -> Future[bytes]:
+    """The gaps are let go as soon as they arrive, not when their step is due."""
+    wanted, source = Future[bytes](), weakref.ref(whole)
+
+    def cut(done: Future[bytes]) -> None:
+        with contextlib.suppress(InvalidStateError):  # it has been cancelled meanwhile
+            if done.cancelled():
+                wanted.cancel()
+            elif error := done.exception():
+                wanted.set_exception(error)
+            else:
+                data, start = done.result(), run[0][1]
+                parts = [data[offset - start : offset - start + size] for _, offset, size in run]
+                wanted.set_result(b"".join(parts))
+
+    wanted.add_done_callback(lambda _: (waiting := source()) and waiting.cancel())
+    whole.add_done_callback(cut)
+    return wanted
 
 
 def read_ranges(files: FileTable, attempt: Attempt, options: ReadOptions) -> None:
@@ -100,22 +145,28 @@ def read_ranges(files: FileTable, attempt: Attempt, options: ReadOptions) -> Non
         else:
             # Local ranges are read here too, so that every attempt gets further than the last.
             wanted = dict.fromkeys(at for at, _, _ in misses if at not in fetched)
-            fetched |= _results(files.request(wanted, options.tally, is_urgent=True))
+            alone = ([at] for at in wanted)
+            fetched |= _results(files.request(alone, options.tally, is_urgent=True))
             fetched |= {at: recovery.read(*at) for at in wanted if at not in fetched}
         misses = attempt(fetched, restarts)
 
 
 def cancel(requests: Requests | None) -> None:
-    for request in (requests or {}).values():
+    for _, request in requests or ():
         request.cancel()
 
 
 def _results(requests: Requests) -> Fetched:
+    fetched: Fetched = {}
     try:
-        return {at: request.result() for at, request in requests.items()}
+        for run, request in requests:
+            data, start = request.result(), 0
+            for at in run:
+                fetched[at], start = data[start : start + at[2]], start + at[2]
     except BaseException:
         cancel(requests)
         raise
+    return fetched
 
 
 class _Recovery:

@@ -15,7 +15,9 @@ from ..batch.fields import Batch, checked_fields, empty_batch
 from ..batch.reader import Edits, RowReader, TokenFiles
 from ..corpus.splits import SPLITS, open_corpus
 from ..errors import RecipeError, StateError
+from ..order.balance import Costs
 from ..order.schedule import WhichRows
+from ..rows.costs import costs_of, prepare_costs
 from ..rows.kinds import Finder
 from ..rows.plan import Plan
 from ..storage.ranges import DEFAULT_OPTIONS, ReadOptions
@@ -89,8 +91,8 @@ class TokenStream:
         files: The split's `TokenFile`s, source by source.
         num_windows: The rows in one pass over each source at the first `seq_len`, by name.
         num_steps: How many steps it has, or None if it is endless.
-        corpus, rows, schedule, token_files, history, tracer, changes: For the package's own use.
-            They may change in any release.
+        corpus, rows, schedule, finders, token_files, history, tracer, changes: For the package's
+            own use. They may change in any release.
 
     Example:
         >>> stream = TokenStream(Recipe([Source("web", "web.npy")], seq_len=8, global_batch_size=4))
@@ -135,11 +137,9 @@ class TokenStream:
         self.changes = Changes(self.corpus.documents if split == "train" else [])
         self.token_files = TokenFiles(self.files, masks, recipe.vocab_size, self.changes.largest_id)
         finders = self.rows.finders(self.schedule.timeline, pads=self.schedule.ending.pads)
-        self._start_steps, self._finders = list(finders), list(finders.values())
+        self._start_steps, self.finders = list(finders), list(finders.values())
         eot, bos = (-1 if token_id is None else token_id for token_id in recipe.delimiters)
-        rules = (
-            RowRule(f.seq_len, eot, bos, recipe.ignore_boundary_targets) for f in self._finders
-        )
+        rules = (RowRule(f.seq_len, eot, bos, recipe.ignore_boundary_targets) for f in self.finders)
         self._readers = [RowReader(self.token_files, rule) for rule in rules]
 
     def __repr__(self) -> str:
@@ -238,6 +238,15 @@ class TokenStream:
         draws = self.schedule.draws(step, rows)
         return self.finder_at(step).plan(draws, options)
 
+    def prepare_costs(self, step: int) -> str:
+        """For the package's own use: before `costs`. It returns what ranks must agree on."""
+        sources = self.schedule.timeline.interval_at(step).sources
+        return prepare_costs(self.finder_at(step), sources.tolist())
+
+    def costs(self, step: int, options: ReadOptions = DEFAULT_OPTIONS) -> Costs:
+        """For the package's own use: the cost of attention of each of the step's rows."""
+        return costs_of(self.finder_at(step), self.schedule.draws(step, None), options)
+
     def edits(
         self, step: int, rows: WhichRows, plan: Plan, options: ReadOptions = DEFAULT_OPTIONS
     ) -> Edits:
@@ -248,7 +257,7 @@ class TokenStream:
 
     def finder_at(self, step: int) -> Finder:
         """For the package's own use: what finds the step's rows."""
-        return self._finders[bisect.bisect_right(self._start_steps, step) - 1]
+        return self.finders[bisect.bisect_right(self._start_steps, step) - 1]
 
     def reader_at(self, step: int) -> RowReader:
         """For the package's own use: what reads the step's plans."""
@@ -257,7 +266,7 @@ class TokenStream:
     @property
     def max_requests(self) -> int:
         """For the package's own use: how many its stores take at once. 0 if all files are local."""
-        return max(self.token_files.table.max_requests, *(f.max_requests for f in self._finders))
+        return max(self.token_files.table.max_requests, *(f.max_requests for f in self.finders))
 
 
 def _first_seq_len(recipe: Recipe, split: str, seq_len: int | None) -> int:

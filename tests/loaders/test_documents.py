@@ -126,7 +126,9 @@ def test_balance_evens_the_costs_and_keeps_rows_gradients_and_state(ranks, strea
             ]
         loads = np.array([[sum(costs) for _, costs in shares] for shares in by_step])
         imbalances.append(loads.max(axis=1).sum() / loads.mean(axis=1).sum())
-    assert all(costs == sorted(costs, reverse=True) for _, costs in balanced[0][0])
+    for _, costs in balanced[0][0]:
+        rising = costs[::-1] if "pp" not in sizes else [costs[0], costs[-1], *costs[1:-1]]
+        assert rising == sorted(costs)
     stats = balanced[0][2]
     assert [stats["imbalance_without_balance"], stats["imbalance"]] == pytest.approx(imbalances)
     assert imbalances[1] < 1.06 < imbalances[0]

@@ -57,7 +57,12 @@ class Ranks:
         self.close()
 
     def close(self):
-        while self.processes:
+        self.keep(0)
+
+    def keep(self, count):
+        """Ends all ranks but the first ones."""
+        del self._pipes[count:]
+        while len(self.processes) > count:
             process = self.processes.pop()
             process.kill()
             process.join()

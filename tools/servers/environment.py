@@ -24,6 +24,9 @@ def only_loopback(url: str) -> Iterator[None]:
         if not name.startswith(_CLOUD_PREFIXES) and not name.lower().endswith("_proxy")
     }
     ours = {
+        "HTTP_PROXY": url,  # so that a request for any other host comes there too
+        "HTTPS_PROXY": url,
+        "NO_PROXY": f"127.0.0.1,localhost,{host.partition(':')[0]}",
         "AWS_ACCESS_KEY_ID": ACCESS_KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
         "AWS_DEFAULT_REGION": "us-east-1",

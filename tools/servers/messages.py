@@ -35,7 +35,8 @@ class Response:
     body: bytes = b""
 
     def head(self) -> bytes:
-        headers = {"content-length": str(len(self.body))} | self.headers
+        length = {} if "transfer-encoding" in self.headers else {"content-length": len(self.body)}
+        headers = length | self.headers
         lines = [f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
         return "\r\n".join([*lines, "", ""]).encode("latin-1")

@@ -27,6 +27,9 @@ FAULTS = (
     "short",  # a well-formed answer with half of the range
     "shifted",  # a well-formed answer with another range
     "whole",  # the range is ignored
+    "rate_limit",  # 400 ThrottlingException
+    "denied",  # 403, for a file that has been opened
+    "vanished",  # 404, likewise
 )
 
 # For a request: the name of a fault, an answer to give in the backend's place, or None.
@@ -61,13 +64,15 @@ class AtRandom:
 class Proxy:
     """Serves from a thread until it is closed. It takes only requests that have no body."""
 
-    def __init__(self, backend: Backend, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self, backend: Backend, tls: ssl.SSLContext | None = None, host: str = "127.0.0.1"
+    ) -> None:
         self._backend, self._tls = backend, tls
         self._records: list[Record] = []
         self._in_flight = 0
         self.configure()
-        self._socket = socket.create_server(("127.0.0.1", 0), backlog=4096)
-        self._url = f"{'https' if tls else 'http'}://127.0.0.1:{self._socket.getsockname()[1]}"
+        self._socket = socket.create_server((host, 0), backlog=4096)
+        self._url = f"{'https' if tls else 'http'}://{host}:{self._socket.getsockname()[1]}"
         self._closed = threading.Event()
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
         self._thread.start()
@@ -144,6 +149,10 @@ class Proxy:
             return error(429, "TooManyRequests")
         if fault == "server_error":
             return error(500, "InternalError")
+        if fault == "rate_limit":
+            return error(400, "ThrottlingException")
+        if fault in ("denied", "vanished") and "if-match" in request.headers:
+            return error(403, "AccessDenied") if fault == "denied" else error(404, "NoSuchKey")
         headers = dict(request.headers)
         if fault == "whole":
             headers.pop("range", None)

@@ -8,6 +8,7 @@ from ...tokens.mixtures import phases_at_steps, ramp_of, start_of
 from ...tokens.recipe import Recipe
 from ...tokens.stream import TokenStream
 from ..console import Report, counted, note, print_report, table
+from .job import job_lines, job_report, requests_so_far
 from .layout import layout_lines, layout_report
 from .phases import group_sums, phase_lines, phase_reports, plot, with_all_sources
 from .rows import request_lines, request_report, row_lines, row_reports
@@ -19,7 +20,7 @@ _MANY_PASSES = 4
 
 def run(arguments: argparse.Namespace) -> int:
     stream = TokenStream(Recipe.from_toml(arguments.recipe))
-    schedule, ramp = stream.schedule, _ramp(stream)
+    schedule, ramp, opening = stream.schedule, _ramp(stream), requests_so_far(stream)
     asked = arguments.steps or stream.num_steps or steps_of_one_pass(stream)
     if arguments.tokens:
         asked = schedule.timeline.step_at(arguments.tokens, of_tokens=True)
@@ -51,13 +52,17 @@ def run(arguments: argparse.Namespace) -> int:
         "ramp": ramp,
         "requests": request_report(stream, phases),
         "layout": None,
+        "job": None,
         "problems": problems,
     }
     given = (arguments.dp, arguments.pp, arguments.micro_batch_size)
-    if any(given):
+    if any(given) or arguments.cp or arguments.tp:
         report["layout"] = layout_report(
             stream, *(size or 1 for size in given), steps=steps, problems=problems
         )
+        if report["requests"]:
+            copies, seconds = (arguments.cp or 1) * (arguments.tp or 1), arguments.step_ms / 1000
+            report["job"] = job_report(stream, report, opening, copies=copies, step_seconds=seconds)
     if arguments.plot and phases:
         plot(report, arguments.plot)
     if arguments.json:
@@ -186,6 +191,8 @@ def _lines(report: Report) -> Iterator[str]:
         yield f"The run ends before {counted(len(later), 'more phase')}, from step {later[0]:,} on."
     if report["requests"]:
         yield from request_lines(report["requests"])
+    if report["job"]:
+        yield from job_lines(report["job"])
     if report["layout"]:
         yield from layout_lines(report["layout"], report["ramp"])
 

@@ -9,6 +9,7 @@ import numpy as np
 from ...errors import RecipeError, TokenFileError
 from ...order import balance
 from ...ownership import micro_batches_per_step, mpipe_owned_micros
+from ...rows.kinds import cost_unit
 from ...storage.ranges import ReadOptions
 from ...tokens.stream import TokenStream
 from ..console import Report, counted, table
@@ -20,7 +21,7 @@ _BALANCED_STEPS = 8
 _MOST_BALANCED_ROWS = 2**16
 # All that an 8B model computes for a token, attention aside, in the unit of a row's cost of
 # attention: 7.5e9 weights in matrices, over 32 layers of width 4,096.
-_COST_OF_A_TOKEN = 57_000
+COST_OF_A_TOKEN = 57_000
 
 
 def layout_report(
@@ -62,34 +63,24 @@ def layout_report(
         "divides": all(entry["reads"] for entry in batch_sizes),
         "batch_sizes": batch_sizes,
         **_segments(stream, steps, micro_batch_size),
-        "balance": _balance(stream, steps, dp_size, micro_batch_size) if dp_size > 1 else [],
+        "balance": _balance(stream, steps, dp_size, pp_size, micro_batch_size),
     }
 
 
-def _balance(stream: TokenStream, steps: int, dp_size: int, micro_batch_size: int) -> list[Report]:
+def _balance(stream: TokenStream, steps: int, *sizes: int) -> list[Report]:
     """For each `seq_len`, what `balance=True` would gain in a sample of its steps."""
+    dp_size, pp_size, micro_batch_size = sizes
     by_length = itertools.groupby(stream.schedule.timeline.intervals, lambda i: i.seq_len)
     firsts, reports = [next(intervals) for _, intervals in by_length], []
-    for first, stop in zip(
-        firsts, [*(first.start_step for first in firsts[1:]), steps], strict=True
-    ):
-        own_steps, totals = range(first.start_step, min(stop, steps)), np.zeros(4)
+    stops = [*(first.start_step for first in firsts[1:]), steps]
+    for first, stop in zip(firsts, stops, strict=True) if dp_size * pp_size > 1 else ():
+        own_steps, totals = range(first.start_step, min(stop, steps)), np.zeros(5)
         for step in own_steps[:: -(-len(own_steps) // _BALANCED_STEPS) or 1]:
             num_rows = stream.batch_size(step)
-            if num_rows % (dp_size * micro_batch_size) or num_rows > _MOST_BALANCED_ROWS:
-                continue
-            try:
-                draws, options = stream.schedule.draws(step, None), ReadOptions(num_threads=16)
-                _, row_costs = stream.finder_at(step).plan_with_costs(draws, options)
-            except TokenFileError:  # some source has no document ends
-                continue
-            plain = balance.in_plain_order(num_rows, dp_size, micro_batch_size)
-            slowest = [
-                balance.slowest(row_costs, h) for h in (plain, balance.deal(row_costs, dp_size))
-            ]
-            other_work = _COST_OF_A_TOKEN * first.seq_len * num_rows
-            totals += [*slowest, row_costs.sum() / dp_size, other_work / dp_size]
-        without, balanced, mean, rest = totals.tolist()
+            if num_rows % (dp_size * micro_batch_size) == 0 and num_rows <= _MOST_BALANCED_ROWS:
+                with contextlib.suppress(TokenFileError):  # some source has no document ends
+                    totals += _gain(stream, step, *sizes)
+        without, balanced, time_without, time_balanced, mean = totals.tolist()
         if mean:
             reports.append(
                 {
@@ -97,10 +88,24 @@ def _balance(stream: TokenStream, steps: int, dp_size: int, micro_batch_size: in
                     "seq_len": first.seq_len,
                     "imbalance": balanced / mean,
                     "imbalance_without_balance": without / mean,
-                    "time_saved": (without - balanced) / (without + rest),
+                    "time_saved": 1 - time_balanced / time_without,
                 }
             )
     return reports
+
+
+def _gain(
+    stream: TokenStream, step: int, dp_size: int, pp_size: int, micro_batch_size: int
+) -> list[float]:
+    """Without and with `balance` the slowest rank's cost, then the step's time. Last the mean."""
+    costs, seq_len = stream.costs(step, ReadOptions(num_threads=16)), stream.seq_len_at(step)
+    dealt = balance.deal(costs, dp_size)
+    dealt = np.array([balance.for_pipeline(r, costs, micro_batch_size, pp_size) for r in dealt])
+    deals = balance.in_plain_order(len(costs), dp_size, micro_batch_size), dealt
+    work = costs * float(cost_unit(seq_len)) + COST_OF_A_TOKEN * seq_len
+    micros = (work[rows].reshape(dp_size, -1, micro_batch_size).sum(axis=2) for rows in deals)
+    times = [balance.pipeline_time(own, pp_size) for own in micros]
+    return [*(balance.slowest(costs, rows) for rows in deals), *times, costs.sum() / dp_size]
 
 
 def _segments(stream: TokenStream, steps: int, micro_batch_size: int) -> Report:

@@ -150,7 +150,10 @@ def _sampled_requests(stream: TokenStream, source: int, finder: Finder) -> float
     def count(number: int) -> int:
         tally = Counter[str]()
         plan = finder.plan(draws_of(source, np.array([number])), ReadOptions(tally=tally))
-        of_pieces = sum(_requests_a_piece(stream, file) for file in plan.file.tolist())
+        files = stream.token_files
+        of_pieces = sum(
+            files.table.arrays[run[0][0]].store.is_remote for run in files.runs_of(plan)
+        )
         return of_pieces + max(0, tally["requests"] - tally["retries"])
 
     numbers = _sample(stream, finder.rows[source].num_rows, _ROWS_SAMPLED_FOR_REQUESTS)

@@ -106,7 +106,8 @@ class _Data:
         return self._expected.takes_bounds or dist.get_rank() in takers
 
     def _make_training(self, progress: Any, strict: bool) -> DataIterators:
-        stream, train, step = TokenStream(self._recipe), self._config.train, progress.iteration
+        stream = _streams.stream_for(self._recipe, self._options)
+        train, step = self._config.train, progress.iteration
         end_step = max(step, train.train_iters)
         _streams.check_lasts(stream, end_step, "--train-iters or --train-samples")
         self._check_sizes(stream, step, end_step)
@@ -162,7 +163,7 @@ class _Data:
             _each_held_out(self._recipe) if settings.multiple_validation_sets else [self._recipe]
         )
         for recipe in recipes:
-            stream = _streams.validation_stream(recipe, batch_size, self._seq_len)
+            stream = _streams.validation_stream(recipe, batch_size, self._seq_len, self._options)
             end_step = stream.schedule.end_step
             if settings.full_validation and not settings.multiple_validation_sets:
                 # The same by other means: Megatron's own fails unless there is a list of sets.

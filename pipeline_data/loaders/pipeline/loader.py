@@ -152,7 +152,7 @@ class PipelineLoader(Loader):
         # ones, which are then free not to fit this layout.
         last_step = max(0, min(self.end_step or _checks.INT64_MAX, stream.schedule.end_step) - 1)
         self._reader.maker_for(stream.finder_at(last_step).seq_len)
-        dealt_by = self._reader.open_ends(last_step) if self.balance else None
+        dealt_by = stream.prepare_costs(last_step) if self.balance else None
         self._iteration = Iteration(Mode.STEPS)  # the only one that may take steps
         # The ranks meet before any check that depends on the files. A rank that failed such a
         # check first would never come, and the others would wait for it.
@@ -326,7 +326,7 @@ class PipelineLoader(Loader):
             self._reader.row_share(self.stream.batch_size(step))
             self._reader.maker_for(self.stream.seq_len_at(step))
             if self.balance:
-                digest = self._reader.open_ends(step)
+                digest = self.stream.prepare_costs(step)
                 if digest not in claims.values():
                     claims[f"the ends to balance by from step {step:,} on"] = digest
             if isinstance(iteration.per_step, int):

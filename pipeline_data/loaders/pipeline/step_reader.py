@@ -15,7 +15,6 @@ from ..._devices import SideStream
 from ...batch.assembly import Bytes, CompactRows, assemble
 from ...batch.fields import empty_batch
 from ...batch.reader import Edits
-from ...corpus.documents import open_ends, tag
 from ...errors import TokenFileError
 from ...order import balance
 from ...order.schedule import Numbers
@@ -30,6 +29,7 @@ from .step_batch import BlockPool, StepBatchMaker
 
 _STEPS_AHEAD = range(4, 33)
 _MOST_BYTES_AHEAD = 2**28
+_PIECE_BYTES, _REQUEST_BYTES = 256, 4096  # what Python takes to keep track of one
 
 
 class Begun(NamedTuple):
@@ -40,6 +40,7 @@ class Begun(NamedTuple):
     options: ReadOptions
     counts: Counter[str]
     edits: Edits
+    index_bytes: int  # that were fetched to plan it
 
 
 @dataclass
@@ -52,7 +53,6 @@ class StepReader:
     read_threads: int
     balances: bool
     _shares: dict[int, RowShare] = field(default_factory=dict)
-    _ends_digests: dict[bytes, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._sample_counters = [f"samples/{name}" for name in self.stream.num_windows]
@@ -69,16 +69,6 @@ class StepReader:
         if batch_size not in self._shares:
             self._shares[batch_size] = row_share(self.settings, batch_size, self.micro_batch_size)
         return self._shares[batch_size]
-
-    def open_ends(self, step: int) -> str:
-        """Those that balancing `step` needs. Returns their digest, for ranks to compare."""
-        sources = self.stream.schedule.timeline.interval_at(step).sources
-        if (key := sources.tobytes()) not in self._ends_digests:
-            drawn = [self.stream.corpus.documents[source] for source in sources.tolist()]
-            open_ends(drawn, "balance=True")
-            digests = (ends.digest.hex() for own in drawn for ends in own.opened_ends())
-            self._ends_digests[key] = tag(sorted(digests))
-        return self._ends_digests[key]
 
     def steps(
         self, steps: Iterable[int], side_stream: SideStream, exchange: Exchange | None
@@ -100,29 +90,32 @@ class StepReader:
             return ((step, partial(self._begin, step)) for step in steps)
         return _look_ahead(steps, self._begin, partial(self._steps_ahead, max_requests))
 
-    def _steps_ahead(self, max_requests: int, step: int) -> int:
-        """Enough to keep twice as many requests waiting as may be in flight, if memory allows."""
-        num_rows = max(1, len(self.row_share(self.stream.batch_size(step)).own_rows))
-        wanted = min(max(2 * max_requests // num_rows + 1, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
-        step_bytes = num_rows * self.stream.reader_at(step).row_bytes
-        return min(wanted, max(2, _MOST_BYTES_AHEAD // step_bytes))
+    def _steps_ahead(self, max_requests: int, begun: Begun) -> int:
+        """Enough steps like this one to keep twice as many requests waiting as may be in flight."""
+        num_requests = max(1, len(begun.options.requests or ()))
+        wanted = min(max(2 * max_requests // num_requests + 1, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
+        held = _PIECE_BYTES * len(begun.plan.row) + _REQUEST_BYTES * num_requests
+        held += self.stream.token_files.stored_bytes(begun.plan) + begun.index_bytes
+        return min(wanted, max(2, _MOST_BYTES_AHEAD // held))
 
     def _begin(self, step: int) -> Begun:
         stream, counts = self.stream, Counter[str]()
-        share, options = (
-            self.row_share(stream.batch_size(step)),
-            ReadOptions(self.read_threads, counts),
-        )
+        share = self.row_share(stream.batch_size(step))
+        options = ReadOptions(self.read_threads, counts)
         if self.balances:
-            draws = stream.schedule.draws(step, None)
-            plan, costs = stream.finder_at(step).plan_with_costs(draws, options)
-            share = self._balanced(share, costs, counts)
-            plan = plan.take(share.own_rows)
-        else:
-            plan = stream.plan(step, share.own_rows, options)
+            share = self._balanced(share, stream.costs(step, options), counts)
+        plan = stream.plan(step, share.own_rows, options)
+        index_bytes = counts["bytes_fetched"]
         requests = stream.token_files.request(plan, counts)
         edits = stream.edits(step, share.own_rows, plan, options)
-        return Begun(share, plan, ReadOptions(self.read_threads, counts, requests), counts, edits)
+        return Begun(
+            share,
+            plan,
+            ReadOptions(self.read_threads, counts, requests),
+            counts,
+            edits,
+            index_bytes,
+        )
 
     def _balanced(self, share: RowShare, costs: balance.Costs, counts: Counter[str]) -> RowShare:
         topology = self.settings.topology
@@ -131,7 +124,9 @@ class StepReader:
         counts["cost"] = int(costs.sum())
         counts["slowest_cost"] = balance.slowest(costs, rows_by_rank)
         counts["slowest_cost_without_balance"] = balance.slowest(costs, plain)
-        return share.with_rows(rows_by_rank[topology.dp_rank], topology.pp_rank)
+        rows = rows_by_rank[topology.dp_rank]
+        rows = balance.for_pipeline(rows, costs, self.micro_batch_size, topology.pp_size)
+        return share.with_rows(rows, topology.pp_rank)
 
     def _load(
         self,
@@ -148,11 +143,11 @@ class StepReader:
         marks = np.empty((num_rows, marks_bytes(seq_len)), np.uint8)
         if exchange is None:
             with self._naming_this_rank(step):
-                share, plan, options, counts, edits = begin()
+                share, plan, options, counts, edits, _ = begin()
                 reader.read_and_assemble(plan, batch, marks, options, edits)
             sources = plan.source
         else:
-            (share, plan, _, counts, _), received = self._read_and_send(step, begin, exchange)
+            (share, plan, _, counts, *_), received = self._read_and_send(step, begin, exchange)
             compact = [
                 (rows, CompactRows.from_bytes(data, len(rows), seq_len, reader.files.width))
                 for rows, data in zip(share.owned, received, strict=True)
@@ -191,25 +186,27 @@ class StepReader:
 def _look_ahead(
     steps: Iterable[int],
     begin: Callable[[int], Begun],
-    depth_at: Callable[[int], int],
+    depth_after: Callable[[Begun], int],
 ) -> Iterator[tuple[int, Callable[[], Begun]]]:
-    """Each step, with a function that waits for its `begin`. `depth_at(step)` steps run at once.
+    """Each step, with a function that waits for its `begin`. Several steps run at once.
 
     Each has a thread, because finding packed rows takes a few requests one after the other.
-    The first step runs alone, so that no other's requests come before its own.
+    The first step runs alone, so that no other's requests come before its own. From then on,
+    `depth_after` the latest that has been handed out says how many do.
     """
     waiting: deque[tuple[int, Future[Begun]]] = deque()
+    depth = 1
     try:
-        for number, step in enumerate(steps):
+        for step in steps:
             future = Future[Begun]()
             waiting.append((step, future))
             name = "pipeline_data look-ahead"
             threading.Thread(
                 target=_run, args=(begin, step, future), name=name, daemon=True
             ).start()
-            while len(waiting) >= (depth_at(step) if number else 1):
+            while len(waiting) >= depth:
                 yield waiting[0][0], waiting[0][1].result
-                waiting.popleft()
+                depth = depth_after(waiting.popleft()[1].result())
         while waiting:
             yield waiting[0][0], waiting[0][1].result
             waiting.popleft()

@@ -3,6 +3,7 @@
 this file        what to ask for, and whether the answer is data
 request_pool.py  when to ask: the limit in flight, retries, and hedging
 clients.py       whom to ask: obstore's clients, with their credentials
+listing.py       the names in a folder
 failures.py      what a failure means, and how to word it
 """
 
@@ -27,8 +28,9 @@ from ..urls import (
     root_of,
     without_secrets,
 )
-from .clients import Client, clients_of
+from .clients import Bucket, Client, clients_of
 from .failures import Cause, Failure, explained, failure_of
+from .listing import list_folder
 from .request_pool import RequestPool
 
 if TYPE_CHECKING:
@@ -115,11 +117,15 @@ class RemoteStore(Store):
         return Probe(None, is_forbidden=answer is Cause.FORBIDDEN)
 
     def list(self, folder: str) -> dict[str, Kind]:
-        if self._is_web:
+        if not isinstance(bucket := self._clients, Bucket):
             raise _cannot_list(folder)
         folder = folder.rstrip("/")
+
+        def ask(_: Client, key: str) -> tuple[dict[str, Kind], int]:
+            return list_folder(folder, bucket.for_listing(), key), 0
+
         # A listing may have any number of pages, so it is never too slow.
-        return self._call(folder, partial(_list, folder), is_hedged=False)
+        return self._call(folder, ask, is_hedged=False)
 
     @contextlib.contextmanager
     def open(self, path: str, tally: Counter[str] | None = None) -> Iterator[OpenFile]:
@@ -262,28 +268,6 @@ def _has_objects(client: Client, key: str) -> tuple[bool, int]:
         if failure_of(error).cause is Cause.FORBIDDEN:
             return False, 0
         raise
-
-
-def _list(folder: str, client: Client, key: str) -> tuple[dict[str, Kind], int]:
-    found = client.list_with_delimiter(key or None)
-    listing = {prefix.rpartition("/")[2]: Kind.FOLDER for prefix in found["common_prefixes"]}
-    for meta in found["objects"]:
-        if meta["path"] == key:  # the folder's own marker
-            continue
-        name = meta["path"].rpartition("/")[2]
-        if listing.setdefault(name, Kind.FILE) is Kind.FOLDER and meta["size"]:
-            raise TokenFileError(
-                f"{folder}/{name} is both an object and a prefix of others. Rename one of them."
-            )
-    # A page that is no listing, such as a proxy's, passes for the last one. So ask what follows.
-    # "0" sorts right after "/", and so after everything in a folder.
-    ends = [meta["path"] for meta in found["objects"]] + [f"{p}0" for p in found["common_prefixes"]]
-    following = client.list(key or None, offset=max(ends, default=None), chunk_size=1)
-    for meta in next(iter(following), ()):
-        name = meta["path"].removeprefix(key).lstrip("/").partition("/")[0]
-        if name and name not in listing:
-            raise Failure(Cause.PASSING, "a listing that ends early")
-    return listing, 0
 
 
 def _put(source: Path, client: Client, key: str) -> tuple[None, int]:

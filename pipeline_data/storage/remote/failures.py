@@ -15,12 +15,17 @@ class Cause(Enum):
     PASSING = auto()  # throttling, a 5xx, a reset, a stall or a short answer
     UNREACHABLE = auto()
     RANGE_IGNORED = auto()
+    NO_LENGTH = auto()
+    BAD_METADATA = auto()
+    ENDLESS_LISTING = auto()
+    UNKNOWN = auto()
     PAST_THE_END = auto()
     REPLACED = auto()
     MISSING = auto()
     NO_BUCKET = auto()
     WRONG_REGION = auto()
     NO_KEYS = auto()
+    LOGIN_FAILED = auto()
     BAD_KEYS = auto()
     FORBIDDEN = auto()
     BAD_NAME = auto()
@@ -52,9 +57,9 @@ _CAUSE_OF_CODE = {
     **dict.fromkeys(
         ("ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"), Cause.BAD_KEYS
     ),
-    "RequestTimeout": Cause.PASSING,
     "RequestTimeTooSkewed": Cause.REJECTED,
 }
+_PASSING_CODE = re.compile("Throttl|SlowDown|LimitExceeded|TooManyRequests|RequestTimeout")
 _CAUSE_OF_STATUS = {
     401: Cause.BAD_KEYS,
     403: Cause.FORBIDDEN,
@@ -68,6 +73,8 @@ _CAUSE_OF_STATUS = {
 _SIGNS = (
     ("redirect without LOCATION", Cause.WRONG_REGION, "status 301"),
     ("non-partial response|Range request not supported", Cause.RANGE_IGNORED, "range ignored"),
+    ("MissingContentLength|NoContentRange", Cause.NO_LENGTH, "an answer without its size"),
+    ("contained non UTF-8 characters", Cause.BAD_METADATA, "a header that is not ASCII"),
     ("Could not parse path|Encountered object with invalid path", Cause.BAD_NAME, ""),
     ("InvalidCertificate", Cause.UNREACHABLE, "its certificate is not trusted"),
     ("dns error", Cause.UNREACHABLE, "its host's name is not known"),
@@ -76,6 +83,7 @@ _SIGNS = (
     ("TimedOut", Cause.PASSING, "the server stopped answering"),
     (r"Requested \d+\.\.\d+, got", Cause.PASSING, "an answer with another range"),
     ("HTTP error", Cause.PASSING, "a broken connection"),
+    ("invalid list response", Cause.PASSING, "a page that is no listing"),
 )
 
 _WHERE_KEYS_GO = {
@@ -83,6 +91,7 @@ _WHERE_KEYS_GO = {
     "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or run: gcloud auth application-default login.",
     "az": "Set AZURE_STORAGE_ACCOUNT_KEY, or AZURE_STORAGE_SAS_KEY.",
 }
+_GZIP_CURE = "If it is stored with Content-Encoding: gzip, upload it again uncompressed."
 _WHERE_SIGNATURES_GO = (
     "If the URL must be signed, its signature is missing or has expired. A signature is not passed "
     f"on to other processes: list signed URLs in a file, and name it in {SIGNED_URLS_VARIABLE}."
@@ -90,15 +99,22 @@ _WHERE_SIGNATURES_GO = (
 
 
 def failure_of(error: Exception) -> Failure:
-    """obstore has few classes of errors, so the cause is found in the text."""
+    """obstore has few classes of errors, so the cause is found in the text.
+
+    clients.py therefore takes only the versions whose wording the tests have checked.
+    """
     if isinstance(error, Failure):
         return error
     text = str(error)
+    if login := re.search(r"LOGIN_FAILED: \d+>, '(\w+)'", text):  # ours, which obstore has wrapped
+        return Failure(Cause.LOGIN_FAILED, login[1])
     if re.search("performing token request|getting token response", text):
         return Failure(Cause.NO_KEYS, "no token was given out")
     if status := re.search(r"non-2xx status code: (\d+)", text):
-        number, code = int(status[1]), re.search(r"<Code>(\w+)</Code>", text)
+        number, code = int(status[1]), re.search(r'(?:<Code>|"__type": ?")([\w.]+)[<"]', text)
         cause = _CAUSE_OF_CODE.get(code[1] if code else "") or _CAUSE_OF_STATUS.get(number)
+        if code and _PASSING_CODE.search(code[1]):
+            cause = Cause.PASSING
         detail = f"status {number}" + (f", {code[1]}" if code else "")
         if region := re.search(r"<Region>([\w-]+)</Region>", text):
             detail += f"; the server expects {region[1]}" * (cause is Cause.WRONG_REGION)
@@ -106,7 +122,7 @@ def failure_of(error: Exception) -> Failure:
     for sign, cause, detail in _SIGNS:
         if re.search(sign, text):
             return Failure(cause, detail)
-    return Failure(Cause.PASSING, f"an answer that is not understood ({type(error).__name__})")
+    return Failure(Cause.UNKNOWN, f"an answer that is not understood ({type(error).__name__})")
 
 
 def explained(path: str, options: Options, failure: Failure, seconds: float) -> TokenFileError:
@@ -130,8 +146,25 @@ def explained(path: str, options: Options, failure: Failure, seconds: float) -> 
         case Cause.RANGE_IGNORED:
             text = (
                 "is on a server that ignores the range of a request, and sends the whole file. "
-                "Use a server that supports ranges, or copy the file to a disk."
+                f"{_GZIP_CURE} Otherwise use a server that supports ranges, or a disk."
             )
+        case Cause.NO_LENGTH:
+            text = (
+                "comes without a Content-Length or a Content-Range, so it cannot be read in parts. "
+                f"{_GZIP_CURE} Otherwise use a server or proxy that does not send ranges in chunks."
+            )
+        case Cause.BAD_METADATA:
+            text = (
+                "has metadata that is not ASCII, such as a title or a file name in its "
+                "Content-Disposition, which obstore cannot read. Remove that from the object."
+            )
+        case Cause.ENDLESS_LISTING:
+            text = (
+                "cannot be listed: the server ignores the continuation token, and gives the same "
+                "page again and again. Update the server, or name each file."
+            )
+        case Cause.UNKNOWN:
+            text = f"gives {detail}. Check that the URL and the endpoint lead to the right server."
         case Cause.REPLACED | Cause.PAST_THE_END:
             text = (
                 "has been replaced since it was opened: its ETag or its size has changed. "
@@ -153,6 +186,11 @@ def explained(path: str, options: Options, failure: Failure, seconds: float) -> 
             text = (
                 f"needs credentials, and none were found ({detail}). {where_keys_go} "
                 'For a public bucket, set "anonymous" in storage_options.'
+            )
+        case Cause.LOGIN_FAILED:
+            text = (
+                f"cannot be read: Google's login file was found, but gave no token ({detail}). To "
+                "see why, run: gcloud auth application-default print-access-token"
             )
         case Cause.BAD_KEYS:
             text = (

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ..local import RETRY_SECONDS
 from ..urls import Options
 from ..waiting import Backoff
 from .failures import Cause, Failure
@@ -22,6 +23,7 @@ Value = TypeVar("Value")
 
 _PAUSES = 0.05, 10  # the first and the longest, in seconds
 _BRIEF_RETRY_SECONDS = 2
+_LASTING = Cause.REPLACED, Cause.PAST_THE_END
 _QUIET_SECONDS = 10  # after a retry is logged, because a store that throttles fails thousands
 _IDLE_SECONDS = 10  # after which a thread ends
 
@@ -41,7 +43,7 @@ class _Job:
     attempt: Callable[[], tuple[Any, int]]
     explain: Callable[[Failure, float], Exception]
     tally: Counter[str]
-    num_bytes: int
+    num_bytes: int  # if it is not 0, they are of a file that has been opened
     hedges_left: int
     future: Future[Any] = field(default_factory=Future)
     attempts: int = 0
@@ -178,7 +180,7 @@ class RequestPool:
         """
         with _lock:
             self._hedgeable.discard(job)
-        patience, logged = self._patience(failure.cause), None
+        patience, logged = self._patience(job, failure.cause), None
         if patience and (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + _QUIET_SECONDS
             logged = f"{job.path}: {failure.detail or failure.cause.name}"
@@ -186,14 +188,20 @@ class RequestPool:
             return None
         return job.explain(failure, job.backoff.seconds_spent)
 
-    def _patience(self, cause: Cause) -> float:
-        """For how many seconds a request that fails in this way is made again."""
+    def _patience(self, job: _Job, cause: Cause) -> float:
+        """For how many seconds a request that fails in this way is made again.
+
+        What is a mistake at the start of a run is an outage once it has worked.
+        """
+        seconds = self._options.retry_seconds
         if cause is Cause.PASSING:
-            return self._options.retry_seconds
-        if cause in (Cause.UNREACHABLE, Cause.RANGE_IGNORED, Cause.NO_KEYS):
-            # At the start of a run these are mistakes. Later they are outages.
-            brief = min(_BRIEF_RETRY_SECONDS, self._options.retry_seconds)
-            return self._options.retry_seconds if self._has_answered else brief
+            return seconds
+        if cause in (Cause.UNREACHABLE, Cause.NO_KEYS, Cause.LOGIN_FAILED):
+            return seconds if self._has_answered else min(_BRIEF_RETRY_SECONDS, seconds)
+        if job.num_bytes and cause not in _LASTING:
+            return seconds if cause is Cause.UNKNOWN else min(RETRY_SECONDS, seconds)
+        if cause in (Cause.RANGE_IGNORED, Cause.NO_LENGTH, Cause.UNKNOWN):
+            return min(_BRIEF_RETRY_SECONDS, seconds)
         return 0
 
     def _watch(self) -> None:

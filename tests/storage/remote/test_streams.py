@@ -207,7 +207,7 @@ def test_no_secret_is_in_a_recipe_a_pickle_a_state_a_log_or_a_message(folder, tm
         lambda r: None if "authorization" in r.headers or r.query else error(403, "AccessDenied")
     )
     recipe = Recipe.from_toml(tmp_path / "recipe.toml")
-    stream = TokenStream(recipe)
+    stream = TokenStream(recipe, retry_seconds=0.1)
     assert steps_of(PipelineLoader(stream, micro_batch_size=2, end_step=2)) == [0, 1]
     folder.proxy.configure(lambda r: error(403, "AccessDenied", Message=r.target))
     with pytest.raises(TokenFileError, match="permission is denied") as caught:

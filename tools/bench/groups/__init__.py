@@ -10,6 +10,7 @@ NAMES = (
     "documents",
     "transforms",
     "long_context",
+    "scale",
     "start",
     "samplers",
     "pipeline",

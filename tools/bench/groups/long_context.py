@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from pipeline_data import PipelineLoader, Recipe, Source, TokenStream, Topology
+from pipeline_data import PipelineLoader, Recipe, Source, TokenStream, Topology, shared_stream
 from pipeline_data.order import balance
 from pipeline_data.storage.ranges import ReadOptions
 
@@ -31,7 +31,7 @@ _MEDIANS_AND_WEIGHTS = {"web": (546, 7), "long": (36_000, 3)}  # web text has a 
 
 def cases(setting: Setting) -> Iterator[Case]:
     with setting.scratch() as folder:
-        sources = _write_sources(folder, setting.size(2**30, 2**27))
+        sources = write_sources(folder, setting.size(2**30, 2**27))
         windows = [replace(s, packing="windows", boundaries="index") for s in sources]
         kinds = {"windows": windows, "best_fit": sources}
         for seq_len, dp_size, rows_each in ((32_768, 32, 4), (131_072, 8, 16)):
@@ -59,7 +59,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield case.compare("measured", "predicted by the costs", "percent", at_least=0.5)
 
 
-def _write_sources(folder: Path, num_tokens: int) -> list[Source]:
+def write_sources(folder: Path, num_tokens: int) -> list[Source]:
     """Only the lengths matter, so the tokens are sparse files of zeros."""
     rng, sources = np.random.default_rng(0), []
     for name, (median, weight) in _MEDIANS_AND_WEIGHTS.items():
@@ -72,14 +72,12 @@ def _write_sources(folder: Path, num_tokens: int) -> list[Source]:
 
 
 def _stream(sources: list[Source], seq_len: int, batch_size: int) -> TokenStream:
-    return TokenStream(
-        Recipe(sources, seq_len=seq_len, global_batch_size=batch_size, allow="zeros")
-    )
+    recipe = Recipe(sources, seq_len=seq_len, global_batch_size=batch_size, allow="zeros")
+    return shared_stream(recipe, balance=True)
 
 
 def _costs(stream: TokenStream, step: int, num_threads: int) -> balance.Costs:
-    draws = stream.schedule.draws(step, None)
-    return stream.finder_at(step).plan_with_costs(draws, ReadOptions(num_threads))[1]
+    return stream.costs(step, ReadOptions(num_threads))
 
 
 def _slowest(stream: TokenStream, dp_size: int, num_steps: int) -> list[list[float]]:
