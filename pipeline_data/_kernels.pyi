@@ -1,6 +1,6 @@
 from array import array
 from collections.abc import Sequence
-from typing import Any, Self, final
+from typing import Any, Self, final, type_check_only
 
 from numpy.typing import NDArray
 
@@ -83,6 +83,7 @@ class Files:
     def drop(self, index: int, accept_new_time: bool) -> None: ...
 
 @final
+@type_check_only
 class Search:
     def run(
         self, fetched: dict[_Range, bytes], num_threads: int, cached_first: bool
@@ -131,6 +132,7 @@ class Selection:
 
 def deal(costs: _Numbers, num_ranks: int) -> array[int]: ...
 
+@type_check_only
 class Pass:
     num_rows: int
     def costs(self) -> array[int]: ...

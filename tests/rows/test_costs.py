@@ -62,7 +62,8 @@ def test_index_writes_the_tables_of_a_large_source(cli, tmp_path, monkeypatch, c
     written = cli.json("index", "r.toml")["costs"]
     assert len(written) == 2 and cli.json("index", "r.toml")["costs"] == []
     caplog.clear()
-    assert (stream := TokenStream(recipe)).prepare_costs(0) == claim
+    stream = TokenStream(recipe)
+    assert stream.prepare_costs(0) == claim
     assert stream.prepare_costs(2) and not caplog.text
     assert_costs_are_the_rows(stream, 0), assert_costs_are_the_rows(stream, 2)
     data = Path(written[0]).read_bytes()

@@ -33,7 +33,7 @@ def check(
     if options["balance"]:
         numbers = (batch.rows[: len(numbers)] % rows.batch_size(step)).tolist()
     sources, found_rows = zip(*(rows.row(step, number) for number in numbers), strict=True)
-    input_ids, targets, opens = map(np.array, zip(*found_rows, strict=True))
+    input_ids, targets, opens = map(np.array, zip(*(r[:3] for r in found_rows), strict=True))
     positions = np.arange(seq_len := opens.shape[1])
     fields = {
         "input_ids": input_ids,

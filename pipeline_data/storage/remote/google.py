@@ -1,5 +1,6 @@
 """Google's logins that obstore cannot read, such as federated and impersonated ones."""
 
+import importlib
 import json
 import os
 import warnings
@@ -28,7 +29,7 @@ def token_provider() -> Callable[[], dict[str, Any]] | None:
     if kind in _KNOWN_TO_OBSTORE or any(name.startswith(_PREFERRED) for name in os.environ):
         return None
     try:
-        import google.auth
+        auth: Any = importlib.import_module("google.auth")
         from google.auth.transport.requests import Request
     except ImportError:
         raise TokenFileError(
@@ -40,8 +41,8 @@ def token_provider() -> Callable[[], dict[str, Any]] | None:
         try:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 # With a scope, this would also ask for the project's name.
-                login, _ = google.auth.load_credentials_from_file(path)
-            login = google.auth.credentials.with_scopes_if_required(login, [_SCOPE])
+                login, _ = auth.load_credentials_from_file(path)
+            login = auth.credentials.with_scopes_if_required(login, [_SCOPE])
             login.refresh(Request())
             return {"token": login.token, "expires_at": login.expiry.replace(tzinfo=UTC)}
         except Exception as error:  # whose text may quote a token

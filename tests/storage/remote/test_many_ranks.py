@@ -10,6 +10,7 @@ import pytest
 from pipeline_data import PipelineLoader, Recipe, Source, TokenStream, Topology
 from pipeline_data.loaders.pipeline import step_reader
 from pipeline_data.rows import costs
+from pipeline_data.storage.remote import forget_stores
 from tests.cli.conftest import cli  # noqa: F401
 from tests.corpora import documents, stream_of, write_megatron
 from tests.storage.remote.support import NO_HEDGES
@@ -28,13 +29,14 @@ def test_with_tables_balance_takes_no_request_and_plan_says_so(cli, folder, monk
     assert "With balance=True, in steps of 1 s that is beyond" in printed and "index`" in printed
     assert "Even without balance" in cli.ok(*plan, "--cp", 4, "--step-ms", 300)
     cli.ok("index", "r.toml")
+    forget_stores()
     job = cli.json(*plan)["job"]
     assert (job["per_step"], job["per_step_with_balance"]) == (512, 512)
     folder.proxy.take_records()
     stream, topology = TokenStream(recipe), Topology(dp_rank=7, dp_size=512)
     with PipelineLoader(stream, topology, micro_batch_size=1, balance=True, end_step=3) as loader:
         assert len(list(loader)) == loader.stats["requests"] == 3
-    assert len(folder.proxy.take_records()) == job["opening"] + 3
+    assert len(folder.proxy.take_records()) == job["opening"] + 1 + 3  # the table, the rows
 
 
 def tiny_documents(folder):

@@ -166,8 +166,8 @@ def test_googles_federated_login(folder, google_login):
 
 
 def test_googles_impersonated_login(folder, google_login, tmp_path, monkeypatch):
-    account = f"{folder.proxy.url()}/v1/projects/-/serviceAccounts/a@b.invalid"
-    monkeypatch.setattr("google.auth.iam._IAM_ENDPOINT", account)
+    account = "https://iamcredentials.googleapis.com/v1/projects/-/serviceAccounts/a@b.invalid"
+    monkeypatch.setattr("google.auth.iam._build_iam_endpoint", lambda *_: folder.proxy.url())
     monkeypatch.setattr(
         "google.oauth2.credentials._GOOGLE_OAUTH2_TOKEN_ENDPOINT", google_login["token_url"]
     )

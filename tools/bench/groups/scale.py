@@ -30,7 +30,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     with served_bucket(setting) as bucket:
         sources = write_sources(bucket.folder, setting.size(2**29, 2**25))
         in_bucket = [
-            replace(s, paths=bucket.url_of(bucket.folder / f"{s.name}.bin")) for s in sources
+            replace(s, paths=(bucket.url_of(bucket.folder / f"{s.name}.bin"),)) for s in sources
         ]
         yield from bucket.apart(partial(_requests, setting, in_bucket, bucket))
         yield from setting.apart(partial(_processor_time, setting, sources))
@@ -122,7 +122,7 @@ class _Stage(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.zeros(1))
 
     def forward(self, seconds: torch.Tensor) -> Any:
-        return _Sleep.apply(seconds, self.weight)
+        return _Sleep.apply(seconds, self.weight)  # type: ignore[no-untyped-call]
 
 
 def _pipeline_times(stream: TokenStream, least_seconds: float, topology: Topology) -> Turns:
