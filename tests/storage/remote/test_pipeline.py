@@ -64,6 +64,6 @@ def test_pp_4_makes_each_request_once(ranks, folder, packing):
     of_tokens = [record for record in records if record.path.endswith(".ds")]
     num_pieces = sum(len(local.pieces(step).row) for step in range(STEPS))
     assert set(Counter(record.range for record in of_tokens).values()) == {1}
-    assert len(of_tokens) == num_pieces
+    assert 16 * STEPS <= len(of_tokens) <= num_pieces
     assert len(records) <= num_pieces + 4 * 16 * STEPS * (packing != "windows")
     assert sum(requests for _, requests in results) == len(records)

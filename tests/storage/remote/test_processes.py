@@ -72,7 +72,7 @@ def test_a_missing_extra_is_named():
         except ImportError as error:
             print(error)
     """)
-    assert "extra named remote. Run: pip install obstore botocore" in line
+    assert "extra named remote. Run: pip install 'obstore" in line
 
 
 def test_a_local_stream_imports_nothing_for_object_storage(tmp_path):

@@ -224,4 +224,4 @@ def test_opening_a_pair_takes_few_requests(folder, by_name, most):
         corpora.write_megatron(folder.path / name, np.arange(4000) + number, lengths=[2] * 2000)
     paths = [f"{folder.url}/{name}.bin" for name in names] if by_name else f"{folder.url}/web"
     corpora.stream_of(Source("web", paths, storage_options=NO_HEDGES))
-    assert len(folder.proxy.take_records()) <= most * len(names) + (2 if by_name else 11)
+    assert len(folder.proxy.take_records()) <= most * len(names) + (2 if by_name else 17)

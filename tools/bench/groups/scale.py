@@ -120,14 +120,17 @@ class _Stage(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(1))
+        self.sleeps = False  # torch first tries it out, on memory that holds anything
 
     def forward(self, seconds: torch.Tensor) -> Any:
+        if not self.sleeps:
+            return seconds + self.weight
         return _Sleep.apply(seconds, self.weight)  # type: ignore[no-untyped-call]
 
 
 def _pipeline_times(stream: TokenStream, least_seconds: float, topology: Topology) -> Turns:
     """`least_seconds` is a forward pass of one stage without attention."""
-    stage = PipelineStage(_Stage(), topology.pp_rank, 4, torch.device("cpu"))
+    stage = PipelineStage(module := _Stage(), topology.pp_rank, 4, torch.device("cpu"))
     schedule = Schedule1F1B(stage, 16, loss_fn=lambda output, _: output.sum())
 
     def step(seconds: torch.Tensor) -> float:
@@ -138,6 +141,7 @@ def _pipeline_times(stream: TokenStream, least_seconds: float, topology: Topolog
         return time.perf_counter() - start
 
     step(torch.zeros(16))  # the stages tell each other their shapes
+    module.sleeps = True
     times, without_attention = {}, COST_OF_A_TOKEN * stream.recipe.seq_len
     options: dict[str, Any] = {"end_step": _PIPELINE_STEPS, "timeout": TIMEOUT_SECONDS}
     for name in (WITHOUT, WITH):
