@@ -37,9 +37,9 @@ def cases(setting: Setting) -> Iterator[Case]:
         stream = _stream(sources, setting.size(131_072, 4096), 16)
         job = partial(_pipeline_times, stream, setting.size(25, 1) / 1000)
         ((times, *_),) = on_ranks(setting, 4, job)
+        (gain,) = layout_report(stream, 1, 4, 1, steps=_PIPELINE_STEPS, problems=[])["balance"]
     title = "PP 4 under 1F1B, 16 micro-batches"
     yield Case(f"{title}: a step", "ms", times)
-    (gain,) = layout_report(stream, 1, 4, 1, steps=_PIPELINE_STEPS, problems=[])["balance"]
     saved, estimate = 100 * (1 - times[WITH][0] / times[WITHOUT][0]), 100 * gain["time_saved"]
     turns = {"measured": [saved], "plan's estimate": [estimate], "apart": [abs(saved - estimate)]}
     yield Case(f"{title}: time saved by balance=True", "%", turns).hold("apart", at_most=5)

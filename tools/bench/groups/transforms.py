@@ -35,7 +35,7 @@ from ..timing import in_turns
 from .tokenize import source_texts, train
 
 _SENTINELS = LARGEST_ID + 1, LARGEST_ID + 2, LARGEST_ID + 3
-_WITH_TRAINING = "megatron-core==0.21.0"  # its wheel has fim_dataset.py
+_WITH_TRAINING = "megatron-core==0.21.0"  # its wheel has gpt_fim_dataset.py
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -140,9 +140,9 @@ def _megatrons(corpus: Corpus, tokenizer: Any, ids: list[int]) -> Callable[[int]
 
     folder = corpus.paths[0].parent
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:"]
-    pip += ["--python-version", "3.12", "--target", str(folder / "wheel"), _WITH_TRAINING]
+    pip += ["--ignore-requires-python", "--target", str(folder / "wheel"), _WITH_TRAINING]
     subprocess.run(pip, check=True, stdout=sys.stderr)
-    kind = runpy.run_path(str(next(Path(folder).rglob("fim_dataset.py"))))["GPTFIMDataset"]
+    kind = runpy.run_path(str(next(Path(folder).rglob("gpt_fim_dataset.py"))))["GPTFIMDataset"]
     peers.join_a_world_of_one()
     blend = peers.megatron_dataset(corpus, 3 * STEP_ROWS, folder / "cache")
     plain = getattr(blend, "datasets", [blend])[0]
