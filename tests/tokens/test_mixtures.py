@@ -77,7 +77,7 @@ def test_with_passes_every_row_comes_exactly_that_often(sources, passes, batch_s
 
 def test_one_more_epoch(sources):
     once = stream_of(*each(sources, passes=[1, 2, 1, 0]))  # 67 rows, so 9 steps
-    with PipelineLoader(once, micro_batch_size=2, balance=True) as loader:
+    with PipelineLoader(once, micro_batch_size=2) as loader:
         assert [batch.num_targets for batch in loader] == [32] * 8 + [12]
     twice = stream_of(*each(sources, passes=[2, 4, 2, 0]))
     assert (twice.resume_step(loader.state_dict()), twice.num_steps) == (9, 17)
