@@ -211,11 +211,13 @@ def _first_spent(interval: Interval, limits: Mapping[int, Fraction]) -> tuple[in
 
 
 def _ending(recipe: Recipe, rows: SourceRows, timeline: Timeline, free_step: int) -> Ending:
-    """By `max_passes`. While `passes` decide, they keep to it."""
+    """By `max_passes`. Before `free_step` the `passes` keep to it, and padding is no draw."""
+    free_sample = timeline.first_sample_of(min(free_step, timeline.max_steps))
+    drawn = timeline.draws_before(free_sample).tolist()
     ends = [
-        (max(step, free_step), index)
+        (step, index)
         for index, limit in _limits(recipe, "end", "drop").items()
-        if (step := _first_step_beyond(timeline, index, limit)) is not None
+        if (step := _first_step_beyond(timeline, index, limit, drawn[index])) is not None
     ]
     if not ends:
         return Ending(None, "samples are numbered in 63 bits")
@@ -231,8 +233,10 @@ def _ending(recipe: Recipe, rows: SourceRows, timeline: Timeline, free_step: int
     )
 
 
-def _first_step_beyond(timeline: Timeline, source: int, passes: Fraction) -> int | None:
+def _first_step_beyond(
+    timeline: Timeline, source: int, passes: Fraction, first_draw: int
+) -> int | None:
     for cursor, draws in timeline.cursors_of(source):
-        if (draw := max(cursor.draws_within(passes), draws.start)) < draws.stop:
+        if (draw := max(cursor.draws_within(passes), draws.start, first_draw)) < draws.stop:
             return timeline.first_step_from(source, draw)
     return None
