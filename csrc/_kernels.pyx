@@ -18,7 +18,7 @@ from libc.stdint cimport (
     uint64_t,
 )
 from libc.stdlib cimport calloc, free, malloc, realloc
-from libc.string cimport memcmp, memcpy, memmove, memset
+from libc.string cimport memcmp, memcpy, memset
 
 
 cdef extern from *:
@@ -40,7 +40,6 @@ include "permutation.pxi"
 include "mixture.pxi"
 include "schedule.pxi"
 include "deal.pxi"
-include "windows.pxi"
 include "pcg64.pxi"
 include "marks.pxi"
 include "assemble.pxi"
@@ -54,8 +53,11 @@ include "read.pxi"
 include "reader.pxi"
 include "document_ends.pxi"
 include "packing.pxi"
+include "one_row.pxi"
 include "search.pxi"
+include "windows.pxi"
 include "packed_rows.pxi"
 include "passes.pxi"
+include "steps.pxi"
 include "texts.pxi"
 include "transforms.pxi"

@@ -9,7 +9,12 @@ from cpython.buffer cimport (
     PyBuffer_Release,
     PyObject_GetBuffer,
 )
+from cpython.ref cimport PyObject
 
+
+cdef extern from "Python.h" nogil:  # a tuple cannot change, so reading one needs no GIL
+    Py_ssize_t size_of "PyTuple_GET_SIZE" (PyObject* items)
+    PyObject* item_of "PyTuple_GET_ITEM" (PyObject* items, Py_ssize_t index)
 
 cdef enum:
     CACHE_LINE = 64
@@ -57,6 +62,15 @@ cdef Held hold(values, int ndim, Py_ssize_t item_bytes, int flags):
 
 cdef inline Held hold_numbers(values):
     return hold(values, 1, sizeof(int64_t), 0)
+
+
+cdef array copy_of_numbers(values):
+    """No other thread can change it between a check and its use."""
+    cdef Held held = hold_numbers(values)
+    cdef array copy = new_numbers(held.view.shape[0])
+    if held.view.len:
+        memcpy(numbers_of(copy), held.view.buf, held.view.len)
+    return copy
 
 
 cdef inline Held hold_table(values, Py_ssize_t num_columns):

@@ -14,7 +14,9 @@ cdef extern from "assemble.h" nogil:
         bint lookahead
         int64_t follower
         bint ignore_boundary_targets
+        const uint8_t* ends
         const uint8_t* no_target
+        bint is_cold
 
     ctypedef struct Progress:
         int64_t done
@@ -23,6 +25,7 @@ cdef extern from "assemble.h" nogil:
         uint32_t largest
 
     bint set_up_avx2()
+    void finish_stores()
     Progress assemble_avx2(const Row* row, const void* window, int width)
 
 ctypedef fused token_t:
@@ -31,6 +34,7 @@ ctypedef fused token_t:
 
 cdef enum:
     SCAN_BLOCK = 32
+    CACHED_POSITIONS = 1 << 18  # the fields of more would not stay in a cache anyway
 
 cdef bint uses_avx2 = set_up_avx2()
 
@@ -83,11 +87,21 @@ cdef void drop_targets(Row row, int64_t start) noexcept nogil:
             row.targets[i] = IGNORED_TARGET
 
 
+cdef inline int64_t next_end(const Row* row, const token_t* window, int64_t start) noexcept nogil:
+    """The first position from `start` on that ends a segment, or at least `seq_len`."""
+    if row.ends:
+        return next_bit(row.ends, start, row.seq_len)
+    cdef int64_t end = find_delimiter(window + row.lookahead, start, row.seq_len, row.delimiter)
+    while end < row.seq_len and 0 <= row.follower != window[end + 1]:
+        end = find_delimiter(window + row.lookahead, end + 1, row.seq_len, row.delimiter)
+    return end
+
+
 cdef uint32_t assemble_portably(Row row, const token_t* window, Progress at) noexcept nogil:
     """Assemble the rest of a row, segment by segment. `at.done` is a multiple of 8."""
     cdef int64_t i, end, stop, start = at.done
     cdef int64_t segment_start = start - at.position
-    cdef token_t largest = window[0]  # with lookahead, the AVX2 part has not seen this token
+    cdef token_t largest = 0
     for i in range(start, row.seq_len + 1):
         largest = max(largest, window[i])
     if row.input_ids:
@@ -101,9 +115,7 @@ cdef uint32_t assemble_portably(Row row, const token_t* window, Progress at) noe
     if row.segment_ends and start < row.seq_len:
         memset(row.segment_ends + start // 8, 0, (row.seq_len - start + 7) // 8)
     while start < row.seq_len:
-        end = find_delimiter(window + row.lookahead, start, row.seq_len, row.delimiter)
-        while end < row.seq_len and 0 <= row.follower != window[end + 1]:
-            end = find_delimiter(window + row.lookahead, end + 1, row.seq_len, row.delimiter)
+        end = next_end(&row, window, start)
         stop = min(end + 1, row.seq_len)
         if row.segment_ids:
             for i in range(start, stop):
@@ -121,42 +133,11 @@ cdef uint32_t assemble_portably(Row row, const token_t* window, Progress at) noe
     return max(at.largest, largest)
 
 
-cdef inline uint32_t assemble_by_delimiter(Row row, const void* tokens, int width) noexcept nogil:
-    cdef Progress at = Progress(0, 0, 0, 0)
-    if uses_avx2:
-        at = assemble_avx2(&row, tokens, width)
-    if width == 2:
-        return assemble_portably(row, <const uint16_t*>tokens, at)
-    return assemble_portably(row, <const uint32_t*>tokens, at)
-
-
-cdef uint32_t assemble_by_ends(
-    Row row, const void* tokens, int width, const uint8_t* ends
-) noexcept nogil:
-    """Segments end where `ends` has a bit, whatever the tokens are."""
-    cdef int64_t i, stop, start = 0
-    cdef int32_t segment = 0
-    while start < row.seq_len:
-        stop = min(next_bit(ends, start, row.seq_len) + 1, row.seq_len)
-        if row.segment_ids:
-            for i in range(start, stop):
-                row.segment_ids[i] = segment
-        if row.position_ids:
-            for i in range(start, stop):
-                row.position_ids[i] = i - start
-        segment += 1
-        start = stop
-    if row.segment_ends:
-        memmove(row.segment_ends, ends, plane_bytes(row.seq_len))
-    row.segment_ids, row.position_ids, row.segment_ends, row.delimiter = NULL, NULL, NULL, -1
-    return assemble_by_delimiter(row, tokens, width)
-
-
-cdef void complete_marks(Row row, bint by_delimiter) noexcept nogil:
+cdef void complete_marks(Row row) noexcept nogil:
     """The row's ends are written. Add which of its positions have no target."""
     cdef int64_t i, num_bytes = plane_bytes(row.seq_len)
     cdef uint8_t* no_target = row.segment_ends + num_bytes
-    if by_delimiter and row.ignore_boundary_targets:
+    if row.ignore_boundary_targets:
         memcpy(no_target, row.segment_ends, num_bytes)
     else:
         memset(no_target, 0, num_bytes)
@@ -173,7 +154,7 @@ cdef uint32_t assemble_row(
 
     Every batch of the package is made here. `marks` may be NULL.
     """
-    cdef bint by_delimiter = not marks or not marks[2 * plane_bytes(row.seq_len)]
+    cdef Progress at = Progress(0, 0, 0, 0)
     cdef uint32_t largest
     if row.input_ids:
         row.input_ids += index * row.seq_len
@@ -187,12 +168,16 @@ cdef uint32_t assemble_row(
         row.segment_ends += index * marks_bytes(row.seq_len)
     if marks:
         row.no_target = marks + plane_bytes(row.seq_len)
-    if by_delimiter:
-        largest = assemble_by_delimiter(row, tokens, width)
+    if marks and marks[2 * plane_bytes(row.seq_len)]:
+        row.ends, row.delimiter, row.ignore_boundary_targets = marks, -1, False
+    if uses_avx2:
+        at = assemble_avx2(&row, tokens, width)
+    if width == 2:
+        largest = assemble_portably(row, <const uint16_t*>tokens, at)
     else:
-        largest = assemble_by_ends(row, tokens, width, marks)
+        largest = assemble_portably(row, <const uint32_t*>tokens, at)
     if row.segment_ends:
-        complete_marks(row, by_delimiter)
+        complete_marks(row)
     return largest
 
 
@@ -202,6 +187,7 @@ cdef class Assembly:
     """The outputs of one batch, any of which may be None, and the rule that fills them.
 
     `marks` gets the complete marks of each row, with all that the delimiter has decided.
+    `is_cold` says that the fields are in no cache, and will not be read soon.
     """
 
     cdef Row first_row
@@ -220,6 +206,7 @@ cdef class Assembly:
         segment_ids,
         position_ids,
         marks,
+        bint is_cold=False,
     ):
         require(num_rows >= 0, "num_rows must not be negative")
         require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
@@ -243,29 +230,54 @@ cdef class Assembly:
             -1 if eot_token_id < 0 else bos_token_id,
             ignore_boundary_targets,
             NULL,
+            NULL,
+            is_cold or num_rows * seq_len > CACHED_POSITIONS,
         )
 
     def fill(self, rows, tokens, marks):
         """Assemble row `rows[i]` from `tokens[i]`, which is bytes, and from `marks[i]` if any."""
-        cdef Held held_rows = hold_numbers(rows), held_tokens = hold(tokens, 2, 1, 0)
-        cdef int64_t row, seq_len = self.first_row.seq_len
-        cdef Py_ssize_t i, count = held_rows.view.shape[0], row_bytes = held_tokens.view.shape[1]
-        cdef Held held_marks = hold_rows(marks, 1, count, marks_bytes(seq_len), 0)
-        cdef const uint8_t* first_token = <const uint8_t*>held_tokens.view.buf
-        cdef int width = 2 if row_bytes == 2 * (seq_len + 1) else 4
-        require(row_bytes == width * (seq_len + 1), "a row is seq_len + 1 tokens of 2 or 4 bytes")
-        require(held_tokens.view.shape[0] == count, "there must be tokens for each row")
-        require(count == 0 or <size_t>first_token % width == 0, "the tokens must be aligned")
+        cdef Compact compact = Compact(rows, tokens, marks, self.first_row.seq_len, 1)
+        compact.check_rows(self.num_rows)
         with nogil:
-            for i in range(count):
-                row = (<const int64_t*>held_rows.view.buf)[i]
-                if not 0 <= row < self.num_rows:
-                    with gil:
-                        raise IndexError(f"row {row} is out of range for {self.num_rows} rows")
-                assemble_row(
-                    self.first_row,
-                    row,
-                    first_token + i * row_bytes,
-                    width,
-                    marks_of_row(<const uint8_t*>held_marks.view.buf, i, seq_len),
-                )
+            compact.assemble(0, &self.first_row)
+
+
+@cython.final
+@cython.internal
+@cython.auto_pickle(False)
+cdef class Compact:
+    """Compact rows of at least `num_steps` steps. Each step has one for each of `rows`."""
+
+    cdef array rows
+    cdef Held tokens, marks
+    cdef Py_ssize_t count, row_bytes
+    cdef int width
+
+    def __cinit__(self, rows, tokens, marks, int64_t seq_len, Py_ssize_t num_steps):
+        self.rows, self.tokens = copy_of_numbers(rows), hold(tokens, 2, 1, 0)
+        self.count, self.row_bytes = len(self.rows), self.tokens.view.shape[1]
+        self.marks = hold_rows(marks, 1, self.tokens.view.shape[0], marks_bytes(seq_len), 0)
+        self.width = 2 if self.row_bytes == 2 * (seq_len + 1) else 4
+        require(self.row_bytes == self.width * (seq_len + 1), "a row is seq_len + 1 tokens")
+        require(self.tokens.view.shape[0] >= num_steps * self.count, "each row must have tokens")
+        if self.count:
+            require(<size_t>self.tokens.view.buf % self.width == 0, "the tokens must be aligned")
+
+    cdef int check_rows(self, Py_ssize_t num_rows) except -1:
+        cdef int64_t row
+        for row in numbers_of(self.rows)[:self.count]:
+            if not 0 <= row < num_rows:
+                raise IndexError(f"row {row} is out of range for {num_rows} rows")
+        return 0
+
+    cdef void assemble(self, Py_ssize_t step, const Row* first_row) noexcept nogil:
+        cdef Py_ssize_t i, first = step * self.count
+        for i in range(self.count):
+            assemble_row(
+                first_row[0],
+                numbers_of(self.rows)[i],
+                <const uint8_t*>self.tokens.view.buf + (first + i) * self.row_bytes,
+                self.width,
+                marks_of_row(<const uint8_t*>self.marks.view.buf, first + i, first_row.seq_len),
+            )
+        finish_stores()

@@ -41,6 +41,7 @@ cdef enum Outcome:  # positive outcomes are values of errno
     BAD_MASK = -8
     BAD_INDEX = -9
     NO_PATH = -10
+    TO_DO = -11
 
 cdef struct File:
     const char* path  # or NULL, if only Python can get its bytes
@@ -127,15 +128,6 @@ cdef int check_unchanged(File* file, int descriptor) noexcept nogil:
         file.time, file.has_time = time, True
         unlock_ring()
     return OK if time == file.time else TOUCHED
-
-
-cdef int check_untouched(const File* file, int descriptor) noexcept nogil:
-    """For after reading: a file that was overwritten in place keeps its descriptor."""
-    cdef int64_t size_bytes
-    cdef uint64_t time
-    if size_and_time(descriptor, &size_bytes, &time) != 0:
-        return errno
-    return OK if size_bytes == file.size_bytes and time == file.time else TOUCHED
 
 
 cdef int open_unchanged(File* file, int* descriptor) noexcept nogil:
@@ -246,6 +238,21 @@ cdef void release(File* file, int descriptor) noexcept nogil:
     unlock_ring()
     if not is_kept:
         close(descriptor)
+
+
+cdef int look_at(File* file) noexcept nogil:
+    """For after reading: a file that was overwritten in place keeps its descriptor."""
+    cdef int64_t size_bytes
+    cdef uint64_t time
+    cdef int descriptor, outcome = acquire(file, &descriptor)
+    if outcome != OK:
+        return outcome
+    if size_and_time(descriptor, &size_bytes, &time) != 0:
+        outcome = errno
+    elif size_bytes != file.size_bytes or time != file.time:
+        outcome = TOUCHED
+    release(file, descriptor)
+    return outcome
 
 
 cdef void forget(File* file) noexcept nogil:

@@ -3,7 +3,6 @@
 # A file's bounds are 0, then the `count` ends that its index stores, then its number of tokens.
 # They are sorted, and two neighbours enclose a document.
 
-from cpython.ref cimport PyObject
 from libc.math cimport sqrt
 
 cdef enum:
@@ -21,13 +20,13 @@ cdef struct Index:  # of one token file
     # follows it, and the sequences' offsets start at this byte. Otherwise it is -1.
     int64_t offsets_byte
     int64_t num_sequences
+    File* stored  # the index file, or NULL
 
 cdef struct Buffer:
     void* data
     int64_t num_bytes
 
 cdef struct Searcher:  # belongs to one thread
-    File* files
     PyObject* fetched  # a dict from a range to its bytes, or NULL
     bint stops_at_miss
     Range last_range  # after a failure, the one to blame
@@ -73,7 +72,7 @@ cdef int read_numbers(
         return OK
     if searcher.fetched and copy_fetched(searcher, to):
         return OK
-    cdef File* file = &searcher.files[index.file]
+    cdef File* file = index.stored
     outcome = acquire(file, &descriptor)
     if outcome != OK:
         return outcome
@@ -81,8 +80,6 @@ cdef int read_numbers(
         outcome = OK if read_if_cached(descriptor, to, num_bytes, offset_bytes) else NOT_CACHED
     else:
         outcome = read_fully(descriptor, to, num_bytes, offset_bytes)
-    if outcome == OK:
-        outcome = check_untouched(file, descriptor)
     release(file, descriptor)
     return outcome
 
@@ -117,19 +114,22 @@ cdef int sequences_to_offsets(
 cdef int read_bounds(
     Searcher* searcher, const Index* index, int64_t first, int64_t count, int64_t* to
 ) noexcept nogil:
-    """Bounds `first` and following, all of which are stored ones."""
-    cdef int shift = index.shift
-    cdef uint64_t all_bits = 0
-    cdef int64_t i
+    """Bounds `first` and following, all of which are stored ones, in the index's own unit."""
     cdef int outcome = read_numbers(searcher, index, index.first_byte + 8 * (first - 1), count, to)
     if outcome == OK and count and index.offsets_byte >= 0:
-        outcome = sequences_to_offsets(searcher, index, to, count)
-    if outcome != OK or shift == 0:
-        return outcome
-    for i in range(count):
-        all_bits |= to[i]
-        to[i] = <uint64_t>to[i] >> shift
-    return BAD_INDEX if all_bits & ((1 << shift) - 1) else OK
+        return sequences_to_offsets(searcher, index, to, count)
+    return outcome
+
+
+cdef bint shift_to_tokens(uint64_t* values, int64_t count, int shift) noexcept nogil:
+    """Returns whether they are sorted, and whole tokens. One pass does all, as they may be many."""
+    cdef uint64_t all_bits = 0, signs = 0
+    cdef int64_t i
+    for i in range(count - 1):
+        all_bits, signs = all_bits | values[i], signs | (values[i + 1] - values[i])
+        values[i] >>= shift
+    values[count - 1] >>= shift
+    return not (all_bits | signs) >> 63 and not all_bits & ((1 << shift) - 1)
 
 
 cdef inline int64_t count_below(const int64_t* values, int64_t count, int64_t limit) noexcept nogil:
@@ -177,8 +177,8 @@ cdef int find_bounds(
         outcome = read_bounds(searcher, index, first, count, values + 1)
         if outcome != OK:
             return outcome
-        values[0], values[count + 1] = low_token, high_token
-        if not is_sorted(values, count + 2):
+        values[0], values[count + 1] = low_token << index.shift, high_token << index.shift
+        if not shift_to_tokens(<uint64_t*>values, count + 2, index.shift):
             return BAD_INDEX
         left = count_below(values, count + 2, start + 1) - 1
         right = count_below(values, count + 2, stop)

@@ -39,6 +39,10 @@ cdef inline int64_t next_bit(const uint8_t* plane, int64_t start, int64_t seq_le
     return start
 
 
+cdef inline bint bit_at(const uint8_t* plane, int64_t position) noexcept nogil:
+    return plane[position >> 3] >> (position & 7) & 1
+
+
 cdef inline void set_bit(uint8_t* plane, int64_t position) noexcept nogil:
     plane[position >> 3] |= 1 << (position & 7)
 

@@ -34,20 +34,18 @@ cdef int64_t lay_out_row(
 
 cdef int find_packed_row(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
     cdef Packer* packer = &worker.packer
-    cdef int64_t i, count = 0, seq_len = packer.seq_len
+    cdef int64_t i, count, seq_len = packer.seq_len
     cdef Piece piece
-    cdef int outcome = pack(packer, bounds, &task.group, &task.stats)
-    if outcome != OK or not task.marks:
+    if not task.marks:
+        return pack(packer, bounds, &task.group, &task.stats)
+    cdef int outcome = pack_one_row(packer, bounds, &task.group, task.row, &count)
+    if outcome != OK:
         return outcome
-    for i in range(packer.num_pieces):
-        if packer.pieces[i].row == task.row:
-            packer.unsorted[count] = packer.pieces[i]
-            count += 1
     task.pieces = <Placed*>malloc((count + 1) * sizeof(Placed))
     if not task.pieces:
         return NO_MEMORY
     for i in range(count):
-        piece = packer.unsorted[i]
+        piece = packer.pieces[i]
         task.pieces[i] = Placed(piece.offset, length_to_read(bounds, piece, seq_len), 0)
     task.num_pieces = count
     task.cost = lay_out_row(task.pieces, count, seq_len, task.group.multiple, task.marks)
@@ -113,35 +111,32 @@ def lay_out_rows(rows, lengths, int64_t seq_len, int64_t multiple, marks):
 
 @cython.final
 @cython.auto_pickle(False)
-cdef class GroupTable:
-    """`groups` has a `Groups` in each row, by rising `first_row`."""
+cdef class GroupFinder(RowFinder):
+    """`groups` has a `Groups` in each row, by rising `first_row`.
 
-    cdef Indexes indexes
-    cdef Held groups
-    cdef int64_t seq_len
+    `first_rows` has each source's first. A search without marks finds only stats.
+    """
 
-    def __cinit__(self, Indexes indexes not None, groups, int64_t seq_len):
+    cdef Held first_rows, groups
+
+    def __cinit__(self, Indexes indexes not None, first_rows, groups, int64_t seq_len):
         require(1 < seq_len < INT32_MAX // 4, "seq_len is out of range")
-        self.indexes, self.seq_len = indexes, seq_len
+        self.indexes, self.seq_len, self.needs_marks = indexes, seq_len, True
+        self.first_rows = hold_numbers(first_rows)
         self.groups = hold_table(groups, sizeof(Groups) // sizeof(int64_t))
 
-    def search(self, rows, marks):
-        """A search that packs the group of each of `rows`. Without `marks` it finds only stats."""
-        cdef Held numbers = hold_numbers(rows)
-        cdef Py_ssize_t i, count = numbers.view.shape[0]
-        cdef Search search = new_search(self.indexes, count, self.seq_len, marks)
-        search.worker.work = find_packed_row
-        for i in range(count):
-            self.set_up(&search.tasks[i], (<const int64_t*>numbers.view.buf)[i])
+    def groups_of(self, sources, passes, numbers):
+        """A search for all pieces of the group of each row."""
+        cdef Search search = self.search(sources, passes, numbers, None)
+        cdef Py_ssize_t i
+        for i in range(search.count):
+            search.tasks[i].work = list_group
         return search
 
-    def groups_of(self, rows):
-        """A search for all pieces of the group of each of `rows`."""
-        cdef Search search = self.search(rows, None)
-        search.worker.work = list_group
-        return search
-
-    cdef int set_up(self, Task* task, int64_t row) except -1:
+    cdef int begin(self, Draw draw, Task* task) noexcept nogil:
+        if not 0 <= draw.source < self.first_rows.view.shape[0]:
+            return BAD_PLACE
+        cdef int64_t row = (<int64_t*>self.first_rows.view.buf)[draw.source] + draw.number
         cdef const Groups* table = <const Groups*>self.groups.view.buf
         cdef Py_ssize_t half, index = 0, count = self.groups.view.shape[0]
         while count > 1:
@@ -149,7 +144,7 @@ cdef class GroupTable:
             index += half if table[index + half].first_row <= row else 0
             count -= half
         cdef Groups own = table[index]
-        require(
+        if not (
             0 <= own.first_row <= row
             and 0 <= own.first_token < 1LL << 58
             and 0 < own.tokens_each <= INT32_MAX - 2 * self.seq_len  # the packer counts in 31 bits
@@ -157,13 +152,11 @@ cdef class GroupTable:
             and (row - own.first_row) // own.rows_each < (1LL << 58) // own.tokens_each
             and own.kept >= 0
             and (own.multiple == 1 or own.multiple > 1 and not own.is_exact)
-            and self.seq_len % own.multiple == 0,
-            "a row is out of range, or its group is unsound",
-        )
+            and self.seq_len % own.multiple == 0
+        ):
+            return BAD_PLACE
         row -= own.first_row
         cdef int64_t start = own.first_token + row // own.rows_each * own.tokens_each
-        cdef int64_t num_rows = own.rows_each if own.is_exact else 0
-        task.index = self.indexes.index_with(own.place, start, own.tokens_each)
-        task.file, task.row = own.file, row % own.rows_each
-        task.group = Group(start, start + own.tokens_each, num_rows, own.kept, own.multiple)
-        return 0
+        task.work, task.file, task.row = find_packed_row, own.file, row % own.rows_each
+        task.group = Group(0, 0, own.rows_each if own.is_exact else 0, own.kept, own.multiple)
+        return self.indexes.set_tokens(task, own.place, start, own.tokens_each)

@@ -28,6 +28,7 @@ cdef struct Packer:  # belongs to one thread
     uint64_t* sizes
     uint64_t* words
     int32_t* below  # for each row, the next in its stack, or -1
+    int32_t* counts  # for each length, of the pieces that have it
     Piece* pieces  # in the order of placing, and then the parts that were cut off them
     Piece* unsorted
     int64_t num_pieces
@@ -43,52 +44,63 @@ cdef bint lay_out(Packer* packer, int64_t most_pieces, int64_t most_unsorted) no
     cdef int64_t num_sizes = packer.seq_len // 64 + 1, num_words = num_sizes // 64 + 2
     cdef int64_t num_bytes = 8 * (num_sizes + num_words) + 4 * (packer.seq_len + 1)
     cdef int64_t piece_bytes = (most_pieces + most_unsorted) * sizeof(Piece)
-    if not reserve(&packer.memory, piece_bytes + num_bytes + 4 * most_pieces, 1):
+    cdef int64_t stack_bytes = 4 * (packer.seq_len + 1 + most_pieces)
+    if not reserve(&packer.memory, piece_bytes + num_bytes + stack_bytes, 1):
         return False
     packer.pieces = <Piece*>packer.memory.data
     packer.unsorted = packer.pieces + most_pieces
     packer.sizes = <uint64_t*>(packer.unsorted + most_unsorted)
     packer.words = packer.sizes + num_sizes
-    packer.top = <int32_t*>(packer.words + num_words)
+    packer.counts = <int32_t*>(packer.words + num_words)
+    packer.top = packer.counts + packer.seq_len + 1
     packer.below = packer.top + packer.seq_len + 1
     memset(packer.sizes, 0, num_bytes)
     return True
 
 
+cdef inline int64_t first_cut(
+    Bounds bounds, int64_t i, const Group* group, int64_t seq_len
+) noexcept nogil:
+    """Where the group's first piece of document `i` starts."""
+    cdef int64_t start = bounds.values[i]
+    return start + (group.start - start) // seq_len * seq_len if start < group.start else start
+
+
+cdef inline int64_t last_cut(
+    Bounds bounds, int64_t i, const Group* group, int64_t seq_len
+) noexcept nogil:
+    """Where the group's last piece of document `i` ends. It has none unless that is further on."""
+    cdef int64_t start = bounds.values[i], end = bounds.values[i + 1]
+    if end - start > seq_len:
+        end = start + min(end - start, group.kept)
+    return end if end <= group.stop else start + (group.stop - start) // seq_len * seq_len
+
+
 cdef void cut_documents(
     Packer* packer, Bounds bounds, const Group* group, PackStats* stats
 ) noexcept nogil:
-    """`groups` of docs/order.md, for one group."""
-    cdef int64_t i, start, end, stop, count = 0, tokens = 0, documents = 0
-    cdef int64_t seq_len = packer.seq_len, first = group.start, last = group.stop
-    cdef Piece* pieces = packer.unsorted
-    for i in range(1, bounds.count):
-        start, end = bounds.values[i - 1], bounds.values[i]
-        documents += start < end <= last
-        if end - start > seq_len:
-            stats.overlong += end <= last
-            end = start + min(end - start, group.kept)
-            if start < first:  # skip the pieces of earlier groups
-                start += (first - start) // seq_len * seq_len
+    """`groups` of docs/order.md, for one group. It also counts the pieces of each length."""
+    cdef int64_t i, start, end, length, count = 0, seq_len = packer.seq_len
+    for i in range(bounds.count - 1):
+        start, end = bounds.values[i], bounds.values[i + 1]
+        stats.documents += start < end <= group.stop
+        stats.overlong += end - start > seq_len and end <= group.stop
+        start, end = first_cut(bounds, i, group, seq_len), last_cut(bounds, i, group, seq_len)
         while start < end:
-            stop = min(start + seq_len, end)
-            if stop > last:
-                break
-            pieces[count] = Piece(start, <int32_t>(stop - start), 0)
-            count += 1
-            tokens += stop - start
-            start = stop
-    packer.num_pieces, stats.tokens, stats.documents = count, tokens, documents
+            length = min(seq_len, end - start)
+            packer.unsorted[count] = Piece(start, <int32_t>length, 0)
+            packer.counts[length] += 1
+            count, start = count + 1, start + length
+            stats.tokens += length
+    packer.num_pieces = count
 
 
 cdef void sort_longest_first(Packer* packer) noexcept nogil:
-    """A counting sort, so equal lengths stay in the order of the file. It borrows `top`."""
-    cdef int32_t* places = packer.top
+    """A counting sort, so equal lengths stay in the order of the file."""
+    cdef int32_t* places = packer.counts
     cdef const Piece* pieces = packer.unsorted
     cdef int32_t length, count, total = 0
     cdef int64_t i
-    for i in range(packer.num_pieces):
-        places[pieces[i].length] += 1
     for length in range(packer.seq_len, 0, -1):
         count, places[length] = places[length], total
         total += count
@@ -213,16 +225,26 @@ cdef void fill_empty_rows(
         packer.num_pieces += 1
 
 
+cdef inline int64_t most_pieces_of(
+    const Packer* packer, Bounds bounds, const Group* group
+) noexcept nogil:
+    """Besides one for each document: one for each row's worth of tokens, and each row's own cut."""
+    return bounds.count + (group.stop - group.start) // packer.seq_len + 2 + group.num_rows
+
+
+cdef inline bint fits_rows(const Packer* packer, const Group* group, int64_t tokens) noexcept nogil:
+    """If not, the group's documents reach beyond the tokens that the source has."""
+    return not group.num_rows or group.num_rows <= tokens <= group.num_rows * packer.seq_len
+
+
 cdef int pack(Packer* packer, Bounds bounds, const Group* group, PackStats* stats) noexcept nogil:
     """Leaves the group's pieces in `packer.pieces`, each with its row."""
-    # Besides one for each document: one for each row's worth of tokens, and each row's own cut.
-    cdef int64_t num_full = (group.stop - group.start) // packer.seq_len + 2
-    cdef int64_t most_pieces = bounds.count + num_full + group.num_rows
+    cdef int64_t most_pieces = most_pieces_of(packer, bounds, group)
     if not lay_out(packer, most_pieces, most_pieces):
         return NO_MEMORY
     cut_documents(packer, bounds, group, stats)
-    if group.num_rows and not group.num_rows <= stats.tokens <= group.num_rows * packer.seq_len:
-        return BAD_INDEX  # its documents reach beyond the tokens that the source has
+    if not fits_rows(packer, group, stats.tokens):
+        return BAD_INDEX
     sort_longest_first(packer)
     stats.rows = place_pieces(packer, bounds, group, stats)
     if stats.rows < group.num_rows:

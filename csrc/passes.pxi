@@ -3,6 +3,7 @@
 cdef enum:
     # Of a pass's windows it keeps only where every so many documents start, and walks from there.
     STRIDE_OF_STARTS = 8
+    FEW_PIECES = 16  # room for so many saves most rows from growing their buffer
 
 
 @cython.final
@@ -297,7 +298,7 @@ cdef class PackedPass(Pass):
 
     cdef void list_pieces(self, Packer* packer, int64_t kept) noexcept nogil:
         """Those over half a row by falling length, then the others, all in the pass's order."""
-        cdef int32_t* places = packer.top
+        cdef int32_t* places = packer.counts
         cdef int64_t starts[LANES]
         cdef int64_t lengths[LANES]
         cdef int64_t seq_len = self.seq_len, i, count, start, size, length, first = 0, total = 0
@@ -370,52 +371,52 @@ cdef class PackedPass(Pass):
         return True
 
 
-def find_in_passes(tuple passes not None, numbers, int64_t seq_len, marks):
-    """Row `numbers[i]` of `passes[i]`, for each `i`. It fills `marks`.
+@cython.final
+@cython.auto_pickle(False)
+cdef class PassFinder(RowFinder):
+    """Finds rows in the passes of `made`, whose keys are a source and the index of its pass.
 
-    It returns arrays of each piece's row, file, offset, length and column, and of each row's cost.
+    It refuses a draw in the second half of a pass whose key is in `last_begun`, so that Python can
+    begin to make the next.
     """
-    cdef Held held_numbers = hold_numbers(numbers)
-    cdef Py_ssize_t row, count = len(passes)
-    require(0 < seq_len < INT32_MAX and marks is not None, "it needs a seq_len, and marks")
-    require(held_numbers.view.shape[0] == count, "there must be a number for each pass")
-    cdef Held held_marks = hold_output(marks, 1, count, marks_bytes(seq_len))
-    cdef array wanted = new_numbers(count), costs = new_numbers(count), stops = new_numbers(count)
-    cdef array addresses = new_numbers(count)  # the tuple keeps the passes alive
-    cdef Pass own
-    for row in range(count):
-        own, numbers_of(wanted)[row] = passes[row], (<const int64_t*>held_numbers.view.buf)[row]
-        require(own is not None and own.seq_len == seq_len, "a pass has another seq_len")
-        require(0 <= numbers_of(wanted)[row] < own.num_rows, "a row is out of range")
-        numbers_of(addresses)[row] = <size_t><PyObject*>own
+
+    cdef tuple passes
+    cdef array keys  # for each of them, sorted: its source, its index, and whether it is the last
+
+    def __cinit__(self, dict made not None, last_begun, int64_t seq_len):
+        cdef list keys = sorted(made)
+        cdef Pass own
+        self.passes, self.keys = tuple([made[key] for key in keys]), array("q")
+        for source, pass_index in keys:
+            self.keys.extend((source, pass_index, (source, pass_index) in last_begun))
+        for own in self.passes:
+            require(own is not None and 0 < own.seq_len == seq_len, "a pass has another seq_len")
+        self.seq_len, self.needs_marks = seq_len, True
+
+    cdef int begin(self, Draw draw, Task* task) noexcept nogil:
+        cdef const int64_t* key
+        cdef PyObject* passes = <PyObject*>self.passes
+        cdef Py_ssize_t middle, low = 0, high = size_of(passes)
+        while low < high:
+            middle = (low + high) // 2
+            key = numbers_of(self.keys) + 3 * middle
+            if key[0] == draw.source and key[1] == draw.pass_index:
+                if key[2] and draw.is_late or not task.marks:
+                    break
+                return find_in_pass(<Pass>item_of(passes, middle), draw.number, task)
+            if key[0] < draw.source or key[0] == draw.source and key[1] < draw.pass_index:
+                low = middle + 1
+            else:
+                high = middle
+        return BAD_PLACE
+
+
+cdef int find_in_pass(Pass made, int64_t row, Task* task) noexcept nogil:
     cdef Found found = Found(Buffer(NULL, 0), 0)
-    cdef uint8_t* row_marks = <uint8_t*>held_marks.view.buf
-    cdef bint has_succeeded = True
-    with nogil:
-        for row in range(count):
-            numbers_of(costs)[row] = (<Pass><PyObject*><size_t>numbers_of(addresses)[row]).find_row(
-                numbers_of(wanted)[row], &found, row_marks + row * marks_bytes(seq_len)
-            )
-            has_succeeded &= numbers_of(costs)[row] >= 0
-            numbers_of(stops)[row] = found.count
-    return (*in_files(passes, stops, as_triples(&found, has_succeeded)), costs)
-
-
-cdef tuple in_files(tuple passes, array stops, array triples):
-    """From offsets that count through a source to files, and offsets in those."""
-    cdef Py_ssize_t row, file, i = 0, count = len(triples) // 3
-    cdef const Placed* pieces = <const Placed*>numbers_of(triples)
-    cdef array rows = new_numbers(count), files = new_numbers(count), offsets = new_numbers(count)
-    cdef array lengths = new_numbers(count), columns = new_numbers(count)
-    cdef Selection selection
-    cdef Bounds starts
-    for row in range(len(passes)):
-        selection = (<Pass>passes[row]).selection
-        starts = selection.file_starts
-        while i < numbers_of(stops)[row]:
-            file = max(0, count_below(starts.values, starts.count, pieces[i].offset + 1) - 1)
-            numbers_of(rows)[i], numbers_of(files)[i] = row, selection.first_file + file
-            numbers_of(offsets)[i] = pieces[i].offset - starts.values[file]
-            numbers_of(lengths)[i], numbers_of(columns)[i] = pieces[i].length, pieces[i].column
-            i += 1
-    return rows, files, offsets, lengths, columns
+    if not 0 <= row < made.num_rows:
+        return BAD_PLACE
+    reserve(&found.buffer, FEW_PIECES, sizeof(Placed))
+    task.cost = made.find_row(row, &found, task.marks)
+    task.pieces, task.num_pieces = <Placed*>found.buffer.data, found.count
+    task.file, task.file_starts = made.selection.first_file, &made.selection.file_starts
+    return OK if task.cost >= 0 else NO_MEMORY

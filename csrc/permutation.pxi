@@ -67,8 +67,8 @@ cdef inline uint64_t unpermuted(const Feistel* network, uint64_t index) noexcept
             return index
 
 
-cdef void permute_run(const Feistel* network, int64_t first, int count, int64_t* to) noexcept nogil:
-    """`permuted` of up to `LANES` indices from `first` on. No round waits for the one before."""
+cdef void permute_lanes(const Feistel* network, int count, int64_t* to) noexcept nogil:
+    """`permuted` of up to `LANES` indices, in place. No round waits for the one before."""
     cdef uint64_t highs[LANES]
     cdef uint64_t lows[LANES]
     cdef int places[LANES]
@@ -76,8 +76,7 @@ cdef void permute_run(const Feistel* network, int64_t first, int count, int64_t*
     cdef int i, lane, left
     for lane in range(count):
         places[lane] = lane
-        highs[lane] = <uint64_t>(first + lane) >> network.low_bits
-        lows[lane] = (first + lane) & network.low_mask
+        highs[lane], lows[lane] = to[lane] >> network.low_bits, to[lane] & network.low_mask
     while count:
         for i in range(0, ROUNDS, 2):
             key, next_key = network.round_keys[i], network.round_keys[i + 1]
@@ -90,6 +89,16 @@ cdef void permute_run(const Feistel* network, int64_t first, int count, int64_t*
             places[left], highs[left], lows[left] = places[lane], highs[lane], lows[lane]
             left += index >= network.size
         count = left
+
+
+cdef inline void permute_run(
+    const Feistel* network, int64_t first, int count, int64_t* to
+) noexcept nogil:
+    """The same for the indices from `first` on."""
+    cdef int lane
+    for lane in range(count):
+        to[lane] = first + lane
+    permute_lanes(network, count, to)
 
 
 def index_of(int64_t size, uint64_t key, int64_t entry):

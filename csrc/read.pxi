@@ -5,7 +5,7 @@
 
 cdef enum:
     MAX_HINTS = 256
-    CHECKED_FILES = 64
+    PIECES_A_PROBE = 4
 
 cdef struct Job:  # what one call reads, and where it goes
     File* files
@@ -28,7 +28,7 @@ cdef struct Share:  # one thread's rows of a job
     Py_ssize_t row  # the next to read
     Py_ssize_t stop
     Py_ssize_t piece  # the next to read; after a failure, the one that failed
-    Py_ssize_t hinted_stop  # the system has been told of the pieces before this one
+    Py_ssize_t hinted_stop  # the pieces before this one are hinted, or likely to be cached
     bint stops_at_miss
     int outcome
     const File* file  # that was read last
@@ -39,6 +39,7 @@ cdef struct Share:  # one thread's rows of a job
 
 cdef struct Extent:  # of a piece's tokens, or of its mask
     File* file
+    bint is_mask
     const char* fetched
     int64_t length  # in tokens
     int64_t offset_bytes
@@ -57,7 +58,7 @@ cdef inline bint find_extent(
     cdef File* file = job.files[index].mask if of_mask else &job.files[index]
     if not file or not 0 <= token <= file.num_tokens - extent.length:
         return False
-    extent.file = file
+    extent.file, extent.is_mask = file, of_mask
     extent.fetched = job.fetched[2 * piece + of_mask] if job.fetched else NULL
     extent.offset_bytes = file.header_bytes + token * file.item_bytes
     extent.num_bytes = extent.length * file.item_bytes
@@ -103,11 +104,14 @@ cdef int read_extent(Share* share, const Extent* extent, void* to) noexcept nogi
     cdef int outcome = acquire(extent.file, &descriptor)
     if outcome != OK:
         return outcome
-    # A hint costs a system call even for cached data, so hints start at the first miss.
+    # A hint costs a system call even for cached data, so hints start at the first miss. A read
+    # that only probes the cache costs more than a plain one, so after a hit a few are plain.
     if share.piece < share.hinted_stop or extent.file.is_in_memory:
         outcome = read_fully(descriptor, to, extent.num_bytes, extent.offset_bytes)
     elif read_if_cached(descriptor, to, extent.num_bytes, extent.offset_bytes):
         outcome = OK
+        if not extent.is_mask:
+            share.hinted_stop = share.piece + PIECES_A_PROBE
     elif share.stops_at_miss:
         outcome = NOT_CACHED
     else:
@@ -146,14 +150,19 @@ cdef inline uint32_t finish_row(const Share* share, const void* tokens) noexcept
     return assemble_row(job.first_row[0], share.row, tokens, job.width, marks)
 
 
-cdef int read_row(Share* share, uint8_t* tokens) noexcept nogil:
-    """Lay the row's pieces into `tokens`, fill the rest with zeros, and finish it."""
+cdef int read_row(Share* share, uint8_t* tokens, bint checks_each) noexcept nogil:
+    """Lay the row's pieces into `tokens`, fill the rest with zeros, and finish it.
+
+    Assembly finds the row's largest id on its way, which saves a pass over each piece to check its
+    ids. Only if that may be too large is the row read again, with `checks_each`.
+    """
     cdef const Job* job = share.job
+    cdef Py_ssize_t first_piece = share.piece
     cdef int64_t column, filled = 0, room = job.seq_len + 1
+    cdef uint64_t least_limit = ~0ULL
     cdef uint8_t* to
     cdef Extent extent
     cdef void* items
-    cdef bint is_window, is_finished = False
     cdef int outcome
     share.has_mask = False
     while share.piece < job.num_pieces and job.row_of_piece[share.piece] == share.row:
@@ -171,22 +180,19 @@ cdef int read_row(Share* share, uint8_t* tokens) noexcept nogil:
             outcome = read_extent(share, &extent, items)
         if outcome != OK:
             return outcome
-        # The fast case is a whole window. Assembly finds its largest id on the way, which saves
-        # the pass that `convert` makes to check the ids.
-        is_window = extent.length == room and items == tokens and not extent.file.is_swapped
-        is_finished = (
-            is_window and job.first_row and finish_row(share, tokens) < extent.file.id_limit
-        )
-        if not is_finished:
+        if checks_each or items != to or extent.file.is_swapped:
             share.bad_index = convert(extent.file, items, extent.length, to, job.width)
             if share.bad_index >= 0:
                 return BAD_ID
+        else:
+            least_limit = min(least_limit, extent.file.id_limit)
         filled = column + extent.length
         share.piece += 1
-    if not is_finished:
-        memset(tokens + filled * job.width, 0, (room - filled) * job.width)
-        finish_row(share, tokens)
-    return OK
+    memset(tokens + filled * job.width, 0, (room - filled) * job.width)
+    if finish_row(share, tokens) < least_limit:
+        return OK
+    share.piece = first_piece
+    return read_row(share, tokens, True)
 
 
 cdef void* read_share(void* argument) noexcept nogil:
@@ -206,10 +212,11 @@ cdef void* read_share(void* argument) noexcept nogil:
     while share.row < share.stop:
         if job.tokens:
             tokens = job.tokens + share.row * row_bytes
-        share.outcome = read_row(share, tokens)
+        share.outcome = read_row(share, tokens, not job.first_row)
         if share.outcome != OK:
             break
         share.row += 1
+    finish_stores()
     free(share.items)
     return NULL
 
@@ -240,28 +247,32 @@ cdef void read_cached_rows(Share* whole) noexcept nogil:
 
 
 cdef void check_files_read(Share* whole) noexcept nogil:
-    """See that no file has been written to. Most are looked at once, however often they came."""
-    cdef const File* checked[CHECKED_FILES]
+    """See that no file has been written to, with one look at each."""
     cdef const Job* job = whole.job
-    cdef Py_ssize_t piece, slot
-    cdef Extent extent
-    cdef int descriptor, of_mask
-    memset(checked, 0, sizeof(checked))
-    for piece in range(job.num_pieces):
-        for of_mask in range(2):
-            if not find_extent(job, piece, of_mask, &extent) or not extent.file.path:
-                continue
-            slot = (extent.file - job.files) % CHECKED_FILES
-            if checked[slot] == extent.file:
-                continue
-            checked[slot] = whole.file = extent.file
-            whole.outcome = acquire(extent.file, &descriptor)
-            if whole.outcome == OK:
-                whole.outcome = check_untouched(extent.file, descriptor)
-                release(extent.file, descriptor)
-            if whole.outcome != OK:
-                whole.piece = piece
-                return
+    cdef uint8_t* is_checked = <uint8_t*>calloc(job.num_files // 8 + 1, 1)
+    cdef Py_ssize_t piece = 0
+    cdef int64_t index
+    cdef File* file
+    if not is_checked:
+        whole.outcome = NO_MEMORY
+    while piece < job.num_pieces and whole.outcome == OK:
+        index = job.file_of_piece[piece]
+        if 0 <= index < job.num_files and not bit_at(is_checked, index):
+            set_bit(is_checked, index)
+            file, whole.piece = &job.files[index], piece
+            if file.path:
+                whole.file, whole.outcome = file, look_at(file)
+            if whole.outcome == OK and file.mask and file.mask.path:
+                whole.file, whole.outcome = file.mask, look_at(file.mask)
+        piece += 1
+    free(is_checked)
+
+
+cdef Share whole_job(const Job* job, Py_ssize_t first_row, Py_ssize_t num_rows) noexcept nogil:
+    cdef Share whole
+    memset(&whole, 0, sizeof(whole))
+    whole.job, whole.row, whole.stop = job, first_row, num_rows
+    return whole
 
 
 cdef void run_job(Share* whole, int num_threads, bint cached_first) noexcept nogil:

@@ -15,6 +15,13 @@ cdef class Reader:
         require(files.largest_limit <= 1ULL << 8 * width, "every id must fit in the width")
         self.files, self.seq_len, self.width = files, seq_len, width
 
+    cdef Job new_job(self) noexcept nogil:
+        cdef Job job
+        memset(&job, 0, sizeof(job))
+        job.files, job.num_files = self.files.files, self.files.count
+        job.seq_len, job.width = self.seq_len, self.width
+        return job
+
     def read(
         self,
         plan,
@@ -42,10 +49,7 @@ cdef class Reader:
         cdef int marks_flags = PyBUF_WRITABLE if self.files.has_masks else 0
         cdef Held held_marks = hold_rows(marks, 1, num_rows, marks_bytes(self.seq_len), marks_flags)
         cdef Held held_tokens = hold_output(tokens, 1, num_rows, (self.seq_len + 1) * self.width)
-        cdef Job job
-        memset(&job, 0, sizeof(job))
-        job.files, job.num_files = self.files.files, self.files.count
-        job.seq_len, job.width = self.seq_len, self.width
+        cdef Job job = self.new_job()
         job.num_pieces = rows.view.shape[0]
         job.row_of_piece = <const int64_t*>rows.view.buf
         job.file_of_piece = <const int64_t*>files.view.buf
@@ -70,9 +74,7 @@ cdef class Reader:
                 "the assembly must have these rows and this seq_len",
             )
             job.first_row = &assembly.first_row
-        cdef Share whole
-        memset(&whole, 0, sizeof(whole))
-        whole.job, whole.row, whole.stop = &job, first_row, num_rows
+        cdef Share whole = whole_job(&job, first_row, num_rows)
         cdef dict kept = dict(fetched) if fetched else None  # which no other thread can change
         if kept is not None:
             job.fetched = pointers_to_fetched(&job, kept)

@@ -21,6 +21,12 @@ cdef struct Interval:  # steps with one batch size and one mixture
     const Leaf* leaves
     int64_t num_leaves
 
+cdef struct Draw:  # for a row of padding, the first three are -1
+    int64_t source
+    int64_t pass_index
+    int64_t number  # among the source's rows
+    int64_t is_late  # it is drawn in the second half of its pass
+
 
 cdef inline bint is_int_up_to(number, int64_t most) except -1:
     cdef int overflow  # for which the conversion gives -1
@@ -95,10 +101,8 @@ cdef class Schedule:
     def __dealloc__(self):
         free(self.intervals)
 
-    def draws(self, step, rows):
-        """For each row: its source, its pass, and its number among the source's rows.
-
-        In a step that has sample `num_samples`, the rows from there on get -1 in all three.
+    def row_numbers(self, step, rows):
+        """`rows` of the step as an array.
 
         This is the quick path: `step` must be an int, and `rows` None, a list, or a slice or range
         with step 1, all within range. For anything else it returns None, and the caller converts
@@ -106,27 +110,31 @@ cdef class Schedule:
         """
         if not (self.num_steps > 0 and is_int_up_to(step, self.num_steps - 1)):
             return None
-        cdef const Interval* interval = self.interval_at(step)
-        cdef array sources = plain_rows(rows, interval.batch_size)
-        if sources is None:
-            return None
-        cdef array passes = new_numbers(len(sources)), numbers = new_numbers(len(sources))
-        cdef int64_t* columns[3]
-        columns[:] = [numbers_of(sources), numbers_of(passes), numbers_of(numbers)]
-        cdef int64_t steps_in = <int64_t>step - interval.start_step
-        cdef int64_t first_sample = interval.first_sample + steps_in * interval.batch_size
-        require(first_sample >= 0, "a step must have a sample")
-        cdef Py_ssize_t num_rows = len(sources)
+        return plain_rows(rows, self.interval_at(step).batch_size)
+
+    def draws(self, int64_t step, rows):
+        """For each of an array of rows: its source, its pass, and its number in the source.
+
+        In a step that has sample `num_samples`, the rows from there on get -1 in all three.
+        """
+        cdef array sources = copy_of_numbers(rows)
+        cdef Py_ssize_t i, count = len(sources)
+        cdef array passes = new_numbers(count), numbers = new_numbers(count)
+        cdef array room = new_numbers(count * (sizeof(Draw) // sizeof(int64_t)))
+        cdef Draw* draws = <Draw*>numbers_of(room)
         cdef bint has_succeeded
-        if num_rows <= FEW_ROWS:
-            has_succeeded = self.fill(interval, first_sample, columns, num_rows)
+        if count <= FEW_ROWS:
+            has_succeeded = self.fill(step, numbers_of(sources), count, draws)
         else:
             with nogil:
-                has_succeeded = self.fill(interval, first_sample, columns, num_rows)
-        require(has_succeeded, "the tables are unsound")
+                has_succeeded = self.fill(step, numbers_of(sources), count, draws)
+        require(has_succeeded, "the step is out of range, or the tables are unsound")
+        for i in range(count):
+            numbers_of(sources)[i], numbers_of(passes)[i] = draws[i].source, draws[i].pass_index
+            numbers_of(numbers)[i] = draws[i].number
         return sources, passes, numbers
 
-    cdef const Interval* interval_at(self, int64_t step) noexcept:
+    cdef const Interval* interval_at(self, int64_t step) noexcept nogil:
         cdef Py_ssize_t half, index = 0, count = self.num_intervals
         while count > 1:
             half = count // 2
@@ -135,42 +143,58 @@ cdef class Schedule:
         return &self.intervals[index]
 
     cdef bint fill(
-        self, const Interval* interval, int64_t first_sample, int64_t** out, Py_ssize_t num_rows
+        self, int64_t step, const int64_t* rows, Py_ssize_t count, Draw* draws
     ) noexcept nogil:
-        """On entry, `out[0]` holds the row numbers. Returns whether the tables are sound."""
-        cdef int64_t num_samples = interval.batch_size
+        """Returns whether the step exists, and the tables are sound."""
+        cdef const Interval* interval = self.interval_at(step)
+        cdef int64_t size = interval.batch_size
+        cdef int64_t first_sample = interval.first_sample + (step - interval.start_step) * size
+        if not 0 <= step < self.num_steps or first_sample < 0:
+            return False
         if first_sample < self.num_samples:
-            num_samples = min(num_samples, self.num_samples - first_sample)
-        cdef int64_t sample, index, draw, pass_index, within
-        cdef Py_ssize_t i
-        cdef Feistel deal, shuffle
-        cdef Leaf leaf
-        set_up_feistel(&deal, num_samples, extend_key(self.rows_key, first_sample))
-        for i in range(num_rows):
-            if not 0 <= out[0][i] < num_samples:
-                out[0][i] = out[1][i] = out[2][i] = -1
-                continue
-            sample = first_sample + permuted(&deal, out[0][i])
-            index = source_of(interval.nodes, interval.root, interval.num_leaves, sample, &draw)
-            if index < 0:
-                return False
-            leaf = interval.leaves[index]
-            draw = <uint64_t>draw + <uint64_t>leaf.carried
-            if not 0 < leaf.unit_rows <= leaf.num_rows <= leaf.all_rows or draw < 0:
-                return False
-            pass_index, draw, within = draw // leaf.num_rows, draw % leaf.num_rows, 0
-            if leaf.unit_rows > 1:
-                draw, within = draw // leaf.unit_rows, draw % leaf.unit_rows
-                leaf.num_rows //= leaf.unit_rows
-                leaf.all_rows //= leaf.unit_rows
-                if draw >= leaf.num_rows:
+            size = min(size, self.num_samples - first_sample)
+        cdef int64_t places[LANES]
+        cdef int i, lanes
+        cdef Feistel deal
+        set_up_feistel(&deal, size, extend_key(self.rows_key, first_sample))
+        while count:
+            lanes = min(count, <Py_ssize_t>LANES)
+            for i in range(lanes):
+                places[i] = rows[i] if 0 <= rows[i] < size else 0
+            permute_lanes(&deal, lanes, places)
+            for i in range(lanes):
+                if not 0 <= rows[i] < size:
+                    draws[i] = Draw(-1, -1, -1, False)
+                elif not self.draw_sample(interval, first_sample + places[i], &draws[i]):
                     return False
-            set_up_feistel(&shuffle, leaf.num_rows, extend_key(leaf.key, pass_index))
+            rows, draws, count = rows + lanes, draws + lanes, count - lanes
+        return True
+
+    cdef inline bint draw_sample(
+        self, const Interval* interval, int64_t sample, Draw* found
+    ) noexcept nogil:
+        cdef int64_t index, draw, within = 0
+        cdef Feistel shuffle
+        index = source_of(interval.nodes, interval.root, interval.num_leaves, sample, &draw)
+        if index < 0:
+            return False
+        cdef Leaf leaf = interval.leaves[index]
+        draw = <uint64_t>draw + <uint64_t>leaf.carried
+        if not 0 < leaf.unit_rows <= leaf.num_rows <= leaf.all_rows or draw < 0:
+            return False
+        found.source, found.pass_index = leaf.source, draw // leaf.num_rows
+        draw %= leaf.num_rows
+        if leaf.unit_rows > 1:
+            draw, within = draw // leaf.unit_rows, draw % leaf.unit_rows
+            leaf.num_rows //= leaf.unit_rows
+            leaf.all_rows //= leaf.unit_rows
+            if draw >= leaf.num_rows:
+                return False
+        found.is_late = draw >= leaf.num_rows - draw
+        set_up_feistel(&shuffle, leaf.num_rows, extend_key(leaf.key, found.pass_index))
+        draw = permuted(&shuffle, draw)
+        if leaf.num_rows < leaf.all_rows:
+            set_up_feistel(&shuffle, leaf.all_rows, self.fraction_key)
             draw = permuted(&shuffle, draw)
-            if leaf.num_rows < leaf.all_rows:
-                set_up_feistel(&shuffle, leaf.all_rows, self.fraction_key)
-                draw = permuted(&shuffle, draw)
-            out[0][i] = leaf.source
-            out[1][i] = pass_index
-            out[2][i] = draw * leaf.unit_rows + within
+        found.number = draw * leaf.unit_rows + within
         return True

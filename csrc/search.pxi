@@ -7,26 +7,62 @@ cdef struct Placed:
     int64_t column
 
 cdef struct Task:
-    const Index* index
-    int64_t file  # the token file, as plans number it
+    int (*work)(Worker*, Task*, Bounds) noexcept nogil  # what is done with its documents
+    const Index* index  # or NULL, if there is nothing to look up
     Group group  # `start` and `stop` are the tokens to look up. The rest is for packing them.
     int64_t row  # of the group
+    bint ignore_boundary_targets
     uint8_t* marks
     int outcome
     Range missed
     # What it has found:
     int64_t cost  # the sum of the squared lengths of the row's segments
     PackStats stats
+    int64_t file  # the token file, as plans number it
+    const Bounds* file_starts  # unless it is NULL, offsets count through the files from `file` on
     Placed* pieces
     int64_t num_pieces
+    Placed window  # where `pieces` points for a row of one piece, to save an allocation
 
 cdef struct Worker:  # one thread's tasks
-    int (*work)(Worker*, Task*, Bounds) noexcept nogil  # what is done with a task's documents
-    bint ignore_boundary_targets
     Task* task  # the next
     Task* stop
     Searcher searcher
     Packer packer
+
+cdef enum:
+    CHECKED_INDEXES = 251
+
+
+cdef void free_pieces(Task* tasks, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        if tasks[i].pieces != &tasks[i].window:
+            free(tasks[i].pieces)
+            tasks[i].pieces, tasks[i].num_pieces = NULL, 0
+
+
+cdef Py_ssize_t count_pieces(const Task* tasks, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i, total = 0
+    for i in range(count):
+        total += tasks[i].num_pieces
+    return total
+
+
+cdef void list_pieces(const Task* tasks, Py_ssize_t count, int64_t** to) noexcept nogil:
+    """Into five arrays: the task, file, offset, length and column of each piece."""
+    cdef Py_ssize_t row, file, done = 0
+    cdef const Bounds* starts
+    cdef Placed piece
+    for row in range(count):
+        starts, file = tasks[row].file_starts, 0
+        for piece in tasks[row].pieces[:tasks[row].num_pieces]:
+            if starts:
+                file = max(0, count_below(starts.values, starts.count, piece.offset + 1) - 1)
+                piece.offset -= starts.values[file]
+            to[0][done], to[1][done], to[2][done] = row, tasks[row].file + file, piece.offset
+            to[3][done], to[4][done] = piece.length, piece.column
+            done += 1
 
 
 cdef void* do_tasks(void* argument) noexcept nogil:
@@ -36,12 +72,14 @@ cdef void* do_tasks(void* argument) noexcept nogil:
     while worker.task < worker.stop:
         task = worker.task
         if task.outcome != OK:
+            free_pieces(task, 1)
+            task.cost, task.stats = 0, PackStats(0, 0, 0, 0, 0)
             task.outcome = find_bounds(
                 &worker.searcher, task.index, task.group.start, task.group.stop, &bounds
             )
             task.missed = worker.searcher.last_range
             if task.outcome == OK:
-                task.outcome = worker.work(worker, task, bounds)
+                task.outcome = task.work(worker, task, bounds)
         if task.outcome == NOT_CACHED:
             break
         worker.task += 1
@@ -49,6 +87,21 @@ cdef void* do_tasks(void* argument) noexcept nogil:
     free(worker.searcher.offsets.data)
     free(worker.packer.memory.data)
     return NULL
+
+
+cdef void check_indexes_read(Task* task, const Task* stop) noexcept nogil:
+    """See that none has been written to. Most are looked at once, however often they came."""
+    cdef const File* checked[CHECKED_INDEXES]
+    cdef File* file
+    cdef int outcome
+    memset(checked, 0, sizeof(checked))
+    while task < stop:
+        file = task.index.stored if task.index else NULL
+        if file and file.path and checked[<size_t>file % CHECKED_INDEXES] != file:
+            if task.outcome == OK or task.outcome == BAD_INDEX:
+                checked[<size_t>file % CHECKED_INDEXES], outcome = file, look_at(file)
+                task.outcome = task.outcome if outcome == OK else outcome
+        task += 1
 
 
 cdef void search_in_threads(Worker whole, int num_threads, bint cached_first) noexcept nogil:
@@ -66,21 +119,7 @@ cdef void search_in_threads(Worker whole, int num_threads, bint cached_first) no
         workers[i].task = first + count * i // num_threads
         workers[i].stop = first + count * (i + 1) // num_threads
     run_in_threads(do_tasks, workers, sizeof(Worker), num_threads)
-
-
-cdef int mark_window(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
-    cdef int64_t i, end, start = 0, seq_len = worker.packer.seq_len
-    if task.marks:
-        mark_one_segment(task.marks, seq_len)
-    for i in range(1, bounds.count):
-        end = min(bounds.values[i] - task.group.start, seq_len)
-        task.cost += (end - start) * (end - start)
-        start = end
-        if task.marks and i < bounds.count - 1:
-            set_bit(task.marks, end - 1)
-            if worker.ignore_boundary_targets:
-                set_bit(task.marks + plane_bytes(seq_len), end - 1)
-    return OK
+    check_indexes_read(whole.task, whole.stop)
 
 
 cdef int list_documents(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
@@ -128,51 +167,42 @@ cdef class Indexes:
                 self.memories.append(memory)
                 index.memory, size = <const uint8_t*>memory.view.buf, memory.view.len
             else:
-                size = files.files[index.file].size_bytes
+                index.stored = &files.files[index.file]
+                size = index.stored.size_bytes
             require(is_sound_index(index, size), "an index is unsound")
             self.count += 1
 
     def __dealloc__(self):
         free(self.indexes)
 
-    def windows(self, places, offsets, int64_t seq_len, bint ignore_boundary_targets, marks):
-        """A search for the costs of windows, and unless that is None for their `marks`.
+    def around(self, places, offsets, lengths):
+        """A search for the documents that some runs of tokens overlap.
 
-        Window `i` starts at `offsets[i]` in the file that has row `places[i]` of the table.
+        Run `i` starts at `offsets[i]` in the file that has row `places[i]` of the table.
         """
-        require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
-        cdef Search search = self.search(places, offsets, None, seq_len, marks)
-        search.worker.work = mark_window
-        search.worker.ignore_boundary_targets = ignore_boundary_targets
-        return search
-
-    def around(self, places, offsets, lengths not None):
-        """A search for the documents that some runs of tokens overlap."""
-        cdef Search search = self.search(places, offsets, lengths, 1, None)
-        search.worker.work = list_documents
-        return search
-
-    cdef Search search(self, places, offsets, lengths, int64_t seq_len, marks):
-        cdef Held held_places = hold_numbers(places), starts = hold_numbers(offsets)
-        cdef Held sizes = starts if lengths is None else hold_numbers(lengths)
+        cdef Held files = hold_numbers(places), starts = hold_numbers(offsets)
+        cdef Held sizes = hold_numbers(lengths)
         cdef Py_ssize_t i, count = starts.view.shape[0]
-        require(held_places.view.shape[0] == sizes.view.shape[0] == count, "the lengths differ")
-        cdef Search search = new_search(self, count, seq_len, marks)
-        cdef int64_t start, size = seq_len + 1
+        require(files.view.shape[0] == sizes.view.shape[0] == count, "the lengths differ")
+        cdef Search search = new_search(self, self, count, 1, None)
+        cdef int64_t start, size
         cdef Task* task
         for i in range(count):
             task = &search.tasks[i]
-            task.file, start = (<int64_t*>held_places.view.buf)[i], (<int64_t*>starts.view.buf)[i]
-            if lengths is not None:
-                size = (<int64_t*>sizes.view.buf)[i]
-            task.index = self.index_with(task.file, start, size)
-            task.group.start, task.group.stop = start, start + size
+            task.file, task.work = (<int64_t*>files.view.buf)[i], list_documents
+            start, size = (<int64_t*>starts.view.buf)[i], (<int64_t*>sizes.view.buf)[i]
+            task.outcome = self.set_tokens(task, task.file, start, size)
+            require(task.outcome == TO_DO, "there are no such tokens")
         return search
 
-    cdef const Index* index_with(self, int64_t place, int64_t start, int64_t size) except NULL:
-        require(0 <= place < self.count, "a file is out of range")
-        require(0 < size and 0 <= start <= self.indexes[place].num_tokens - size, "no such tokens")
-        return &self.indexes[place]
+    cdef int set_tokens(
+        self, Task* task, int64_t place, int64_t start, int64_t size
+    ) noexcept nogil:
+        """Those that the task is to look up."""
+        if not 0 <= place < self.count:
+            return BAD_PLACE
+        task.index, task.group.start, task.group.stop = &self.indexes[place], start, start + size
+        return TO_DO if 0 < size and 0 <= start <= task.index.num_tokens - size else BAD_PLACE
 
 
 cdef bint is_sound_index(const Index* index, int64_t size) noexcept:
@@ -192,6 +222,7 @@ cdef bint is_sound_index(const Index* index, int64_t size) noexcept:
 cdef class Search:
     """Some tasks, and what they have found so far. It belongs to one thread."""
 
+    cdef object maker  # keeps alive what the tasks point to
     cdef Indexes indexes
     cdef Held marks
     cdef Task* tasks
@@ -199,9 +230,7 @@ cdef class Search:
     cdef Worker worker
 
     def __dealloc__(self):
-        cdef Py_ssize_t i
-        for i in range(self.count):
-            free(self.tasks[i].pieces)
+        free_pieces(self.tasks, self.count)
         free(self.tasks)
 
     def run(self, dict fetched not None, int num_threads, bint cached_first):
@@ -210,7 +239,7 @@ cdef class Search:
         With `cached_first`, threads start at the first part of an index that is not in the page
         cache. An index that is damaged has the cause "index", and its place as the detail.
         """
-        require(num_threads > 0 and self.indexes is not None, "it needs a thread, and tasks")
+        require(num_threads > 0 and self.indexes is not None, "it needs a thread, and indexes")
         cdef Worker whole = self.worker
         whole.searcher.fetched = <PyObject*>fetched if fetched else NULL
         with nogil:
@@ -230,21 +259,13 @@ cdef class Search:
 
     def pieces(self):
         """Arrays of the task, file, offset, length and column of each piece."""
-        cdef Py_ssize_t row, i, count = 0
-        for row in range(self.count):
-            count += self.tasks[row].num_pieces
-        cdef array rows = new_numbers(count), files = new_numbers(count)
-        cdef array offsets = new_numbers(count), lengths = new_numbers(count)
-        cdef array columns = new_numbers(count)
-        count = 0
-        for row in range(self.count):
-            for i in range(self.tasks[row].num_pieces):
-                numbers_of(rows)[count], numbers_of(files)[count] = row, self.tasks[row].file
-                numbers_of(offsets)[count] = self.tasks[row].pieces[i].offset
-                numbers_of(lengths)[count] = self.tasks[row].pieces[i].length
-                numbers_of(columns)[count] = self.tasks[row].pieces[i].column
-                count += 1
-        return rows, files, offsets, lengths, columns
+        cdef Py_ssize_t i, count = count_pieces(self.tasks, self.count)
+        cdef tuple arrays = tuple([new_numbers(count) for i in range(5)])
+        cdef int64_t* columns[5]
+        for i in range(5):
+            columns[i] = numbers_of(<array>arrays[i])
+        list_pieces(self.tasks, self.count, columns)
+        return arrays
 
     def costs(self):
         cdef array costs = new_numbers(self.count)
@@ -262,19 +283,73 @@ cdef class Search:
         return stats
 
 
-cdef Search new_search(Indexes indexes, Py_ssize_t count, int64_t seq_len, marks):
-    """The caller sets the work, and each task's tokens."""
+cdef Search new_search(maker, Indexes indexes, Py_ssize_t count, int64_t seq_len, marks):
+    """The caller sets up each task."""
     cdef Search search = Search.__new__(Search)
-    cdef Py_ssize_t i, row_bytes = marks_bytes(seq_len)
-    search.indexes, search.marks = indexes, hold_output(marks, 1, count, row_bytes)
-    search.tasks = <Task*>calloc(count + 1, sizeof(Task))
+    search.maker, search.indexes = maker, indexes
+    search.marks = hold_output(marks, 1, count, marks_bytes(seq_len))
+    search.tasks = <Task*>malloc((count + 1) * sizeof(Task))
     if not search.tasks:
         raise MemoryError()
+    search.worker = new_tasks(search.tasks, count, seq_len, <uint8_t*>search.marks.view.buf)
     search.count = count
-    for i in range(count):
-        search.tasks[i].outcome = SHORT_READ  # any but OK
-        if marks is not None:
-            search.tasks[i].marks = <uint8_t*>search.marks.view.buf + i * row_bytes
-    search.worker.task, search.worker.stop = search.tasks, search.tasks + count
-    search.worker.searcher.files, search.worker.packer.seq_len = indexes.files.files, seq_len
     return search
+
+
+cdef Worker new_tasks(
+    Task* tasks, Py_ssize_t count, int64_t seq_len, uint8_t* marks
+) noexcept nogil:
+    """Clears them, gives each its row of `marks`, and returns a worker for them all."""
+    cdef Worker worker
+    cdef Py_ssize_t i
+    memset(tasks, 0, count * sizeof(Task))
+    for i in range(count):
+        tasks[i].marks = <uint8_t*>marks_of_row(marks, i, seq_len)
+    memset(&worker, 0, sizeof(worker))
+    worker.task, worker.stop, worker.packer.seq_len = tasks, tasks + count, seq_len
+    return worker
+
+
+@cython.auto_pickle(False)
+cdef class RowFinder:
+    """From draws to the pieces of their rows. Each built-in kind of row has a subclass."""
+
+    cdef Indexes indexes  # or None
+    cdef int64_t seq_len
+    cdef bint needs_marks
+
+    cdef int begin(self, Draw draw, Task* task) noexcept nogil:
+        """Returns OK if it has found the row, or TO_DO if the task is to look it up."""
+        return BAD_PLACE
+
+    def search(self, sources, passes, numbers, marks):
+        """A search for some rows, which fills `marks`. Without indexes it is finished already."""
+        cdef Held held_sources = hold_numbers(sources), held_passes = hold_numbers(passes)
+        cdef Held held_numbers = hold_numbers(numbers)
+        cdef Py_ssize_t count = held_sources.view.shape[0]
+        require(
+            held_passes.view.shape[0] == held_numbers.view.shape[0] == count and self.seq_len > 0,
+            "each row must have a source, a pass and a number",
+        )
+        cdef Search search = new_search(self, self.indexes, count, self.seq_len, marks)
+        cdef const int64_t* draws[3]
+        draws[0], draws[1] = <int64_t*>held_sources.view.buf, <int64_t*>held_passes.view.buf
+        draws[2] = <int64_t*>held_numbers.view.buf
+        cdef int outcome
+        if count <= FEW_ROWS:
+            outcome = self.begin_all(draws, search.tasks, count)
+        else:
+            with nogil:
+                outcome = self.begin_all(draws, search.tasks, count)
+        if outcome == NO_MEMORY:
+            raise MemoryError()
+        require(outcome == OK, "a row is out of range, or a table is unsound")
+        return search
+
+    cdef int begin_all(self, const int64_t** draws, Task* tasks, Py_ssize_t count) noexcept nogil:
+        cdef Py_ssize_t i
+        for i in range(count):
+            tasks[i].outcome = self.begin(Draw(draws[0][i], draws[1][i], draws[2][i], 0), &tasks[i])
+            if tasks[i].outcome != OK and tasks[i].outcome != TO_DO:
+                return tasks[i].outcome
+        return OK

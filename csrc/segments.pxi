@@ -3,16 +3,6 @@
 cdef extern from * nogil:
     int count_bits "__builtin_popcountll" (unsigned long long bits)
 
-cdef enum:
-    FEW_POSITIONS = 1 << 20  # up to so many, the walk keeps the GIL
-
-cdef struct Walk:
-    const uint8_t* marks
-    const uint8_t* columns
-    int64_t seq_len
-    int64_t micro_batch_size
-    int32_t* ends  # gets the end of each segment, counted from the start of its micro-batch
-
 cdef struct Tally:
     int64_t num_segments
     int64_t longest
@@ -26,6 +16,11 @@ cdef inline int64_t count_common_bits(
 ) noexcept nogil:
     cdef int64_t i, total = 0
     cdef uint64_t word, other_word
+    cdef uint8_t any_bit = 0
+    for i in range(num_bytes):  # compilers vectorize this, and windows often have no bit
+        any_bit |= sparse[i]
+    if not any_bit:
+        return 0
     for i in range(num_bytes // 8):
         memcpy(&word, sparse + 8 * i, 8)
         if word:
@@ -36,76 +31,92 @@ cdef inline int64_t count_common_bits(
     return total
 
 
-cdef void walk_micro_batches(Walk walk, Tally* tallies, int64_t num_micros) noexcept nogil:
-    cdef int64_t micro, row, start, stop, num_bytes = plane_bytes(walk.seq_len)
-    cdef const uint8_t* marks
-    cdef Tally* tally
-    for micro in range(num_micros):
-        tally = &tallies[micro]
-        for row in range(walk.micro_batch_size):
-            marks = marks_of_row(walk.marks, micro * walk.micro_batch_size + row, walk.seq_len)
-            tally.num_ignored += count_common_bits(marks + num_bytes, walk.columns, num_bytes)
-            start = 0
-            while start < walk.seq_len:
-                stop = min(next_bit(marks, start, walk.seq_len) + 1, walk.seq_len)
-                walk.ends[tally.num_segments] = <int32_t>(row * walk.seq_len + stop)
-                tally.num_segments += 1
-                tally.longest = max(tally.longest, stop - start)
-                start = stop
-        walk.ends += tally.num_segments
+@cython.final
+@cython.auto_pickle(False)
+cdef class StepOutputs:
+    """All that a rank gets of one step. It can be filled again and again.
 
-
-def segment_bounds(marks, int64_t seq_len, columns, int64_t micro_batch_size, int64_t min_segments):
-    """It returns a list and an int32 array, each with a part for each micro-batch.
-
-    The list has (targets, segments, length of the longest). Targets are counted only in `columns`,
-    a plane with a bit for each position of a row. The array has 0, the end of every segment, and
-    then the last end again, so that all parts are equally long and have room for `min_segments`.
+    `assembly` must have marks. Targets are counted only in `columns`, a plane with a bit for each
+    position of a row.
     """
-    cdef Held rows = hold(marks, 2, 1, 0), counted = hold(columns, 1, 1, 0)
-    require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
-    require(rows.view.shape[1] == marks_bytes(seq_len), "the marks must be of this seq_len")
-    require(counted.view.shape[0] == plane_bytes(seq_len), "each column must have a bit")
-    require(0 < micro_batch_size <= INT32_MAX // seq_len, "a micro-batch must fit in 31 bits")
-    require(rows.view.shape[0] % micro_batch_size == 0, "rows must make whole micro-batches")
-    require(0 <= min_segments < INT32_MAX, "min_segments is out of range")
-    cdef const uint8_t* kept = <const uint8_t*>counted.view.buf
-    cdef int64_t num_kept = micro_batch_size * count_common_bits(kept, kept, plane_bytes(seq_len))
-    cdef int64_t num_micros = rows.view.shape[0] // micro_batch_size
-    cdef int64_t num_positions = rows.view.shape[0] * seq_len
-    cdef Walk walk = Walk(<const uint8_t*>rows.view.buf, kept, seq_len, micro_batch_size, NULL)
-    cdef Tally tally
-    cdef Tally* tallies = <Tally*>calloc(num_micros + 1, sizeof(Tally))
-    # Every position may end a segment. Memory that is not written to costs nothing.
-    cdef int32_t* ends = <int32_t*>malloc((num_positions + 1) * sizeof(int32_t))
-    try:
-        if not tallies or not ends:
+
+    cdef readonly Assembly assembly
+    cdef Held columns
+    cdef int64_t seq_len, micro_batch_size, num_micros, num_kept
+    cdef Tally* tallies
+    cdef int32_t* ends  # of each segment, counted from the start of its micro-batch
+
+    def __cinit__(self, Assembly assembly not None, columns, int64_t micro_batch_size):
+        cdef int64_t seq_len = assembly.first_row.seq_len
+        self.assembly, self.columns = assembly, hold(columns, 1, 1, 0)
+        require(assembly.first_row.segment_ends != NULL, "the assembly must have marks")
+        require(self.columns.view.shape[0] == plane_bytes(seq_len), "each column must have a bit")
+        require(0 < micro_batch_size <= INT32_MAX // seq_len, "a micro-batch must fit in 31 bits")
+        require(assembly.num_rows % micro_batch_size == 0, "rows must make whole micro-batches")
+        cdef const uint8_t* kept = <const uint8_t*>self.columns.view.buf
+        self.num_kept = micro_batch_size * count_common_bits(kept, kept, plane_bytes(seq_len))
+        self.seq_len, self.micro_batch_size = seq_len, micro_batch_size
+        self.num_micros = assembly.num_rows // micro_batch_size
+        self.tallies = <Tally*>calloc(self.num_micros + 1, sizeof(Tally))
+        # Every position may end a segment. Memory that is not written to costs nothing.
+        self.ends = <int32_t*>malloc((assembly.num_rows * seq_len + 1) * sizeof(int32_t))
+        if not self.tallies or not self.ends:
             raise MemoryError()
-        walk.ends = ends
-        if num_positions <= FEW_POSITIONS:
-            walk_micro_batches(walk, tallies, num_micros)
-        else:
-            with nogil:
-                walk_micro_batches(walk, tallies, num_micros)
-        facts = []
-        for tally in tallies[:num_micros]:
-            facts.append((num_kept - tally.num_ignored, tally.num_segments, tally.longest))
+
+    def __dealloc__(self):
+        free(self.tallies)
+        free(self.ends)
+
+    def count(self):
+        """For when the assembly is filled by other means than `Steps`."""
+        with nogil:
+            self.count_segments()
+
+    def bounds(self, int64_t min_segments):
+        """It returns a list and an int32 array, each with a part for each micro-batch.
+
+        The list has (targets, segments, length of the longest). The array has 0, the end of every
+        segment, and then the last end again, so that all parts are equally long and have room for
+        `min_segments`.
+        """
+        require(0 <= min_segments < INT32_MAX, "min_segments is out of range")
+        cdef list facts = []
+        cdef Tally tally
+        for tally in self.tallies[:self.num_micros]:
+            require(tally.num_segments > 0, "it has not been counted")
+            facts.append((self.num_kept - tally.num_ignored, tally.num_segments, tally.longest))
             min_segments = max(min_segments, tally.num_segments)
-        return facts, padded_bounds(ends, tallies, num_micros, 1 + min_segments)
-    finally:
-        free(tallies)
-        free(ends)
+        cdef array bounds = clone(NO_BOUNDS, self.num_micros * (1 + min_segments), False)
+        cdef int32_t* to = <int32_t*>bounds.data.as_ints
+        cdef const int32_t* ends = self.ends
+        cdef int64_t i
+        for tally in self.tallies[:self.num_micros]:
+            to[0] = 0
+            memcpy(to + 1, ends, tally.num_segments * sizeof(int32_t))
+            for i in range(tally.num_segments, min_segments):
+                to[i + 1] = to[tally.num_segments]
+            to += 1 + min_segments
+            ends += tally.num_segments
+        return facts, bounds
 
-
-cdef array padded_bounds(const int32_t* ends, const Tally* tallies, int64_t count, int64_t width):
-    cdef array bounds = clone(NO_BOUNDS, count * width, False)
-    cdef int32_t* to = <int32_t*>bounds.data.as_ints
-    cdef int64_t i
-    cdef Tally tally
-    for tally in tallies[:count]:
-        to[0] = 0
-        for i in range(1, width):
-            to[i] = ends[min(i, tally.num_segments) - 1]
-        to += width
-        ends += tally.num_segments
-    return bounds
+    cdef void count_segments(self) noexcept nogil:
+        cdef int64_t micro, row, start, stop, seq_len = self.seq_len
+        cdef int64_t num_bytes = plane_bytes(seq_len)
+        cdef const uint8_t* marks = self.assembly.first_row.segment_ends
+        cdef const uint8_t* columns = <const uint8_t*>self.columns.view.buf
+        cdef int32_t* ends = self.ends
+        cdef Tally tally
+        for micro in range(self.num_micros):
+            tally = Tally(0, 0, 0)
+            for row in range(self.micro_batch_size):
+                tally.num_ignored += count_common_bits(marks + num_bytes, columns, num_bytes)
+                start = 0
+                while start < seq_len:
+                    stop = min(next_bit(marks, start, seq_len) + 1, seq_len)
+                    ends[tally.num_segments] = <int32_t>(row * seq_len + stop)
+                    tally.num_segments += 1
+                    tally.longest = max(tally.longest, stop - start)
+                    start = stop
+                marks += marks_bytes(seq_len)
+            self.tallies[micro] = tally
+            ends += tally.num_segments

@@ -23,10 +23,6 @@ cdef inline uint32_t token_at(Edited row, int64_t i) noexcept nogil:
     return (<uint16_t*>row.tokens)[i] if row.width == 2 else (<uint32_t*>row.tokens)[i]
 
 
-cdef inline bint bit_at(const uint8_t* plane, int64_t position) noexcept nogil:
-    return plane[position >> 3] >> (position & 7) & 1
-
-
 cdef inline bint is_blank(Edited row, int64_t i) noexcept nogil:
     """A 0 that is no target, as in padding or in an excluded document."""
     return token_at(row, i) == 0 and bit_at(row.no_target, max(0, i - 1))
@@ -144,13 +140,11 @@ cdef class RowEditor:
 
     cdef array checked(self, values, Py_ssize_t num_columns):
         """A copy of a table, end to end, whose first column has the numbers of rows."""
-        cdef Held held = hold_numbers(values)
-        cdef Py_ssize_t i, count = held.view.shape[0]
-        cdef array copy = new_numbers(count)
+        cdef array copy = copy_of_numbers(values)
+        cdef Py_ssize_t i, count = len(copy)
         require(count % num_columns == 0, "a table is incomplete")
-        for i in range(count):
-            numbers_of(copy)[i] = (<const int64_t*>held.view.buf)[i]
-            require(i % num_columns or 0 <= numbers_of(copy)[i] < self.num_rows, "no such row")
+        for i in range(count // num_columns):
+            require(0 <= numbers_of(copy)[i * num_columns] < self.num_rows, "no such row")
         return copy
 
     def blank(self, ranges):

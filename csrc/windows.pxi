@@ -4,6 +4,7 @@ cdef struct Span:  # the tokens of a file that a source reads
     int64_t first_window  # windows are numbered through all sources, file after file
     int64_t file
     int64_t first_token
+    int64_t place  # of the file among the indexes, if there are any
 
 
 cdef inline const Span* span_of(
@@ -18,56 +19,52 @@ cdef inline const Span* span_of(
     return &spans[index]
 
 
+cdef int mark_window(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
+    cdef int64_t i, end, start = 0, seq_len = worker.packer.seq_len
+    if task.marks:
+        mark_one_segment(task.marks, seq_len)
+    for i in range(1, bounds.count):
+        end = min(bounds.values[i] - task.group.start, seq_len)
+        task.cost += (end - start) * (end - start)
+        start = end
+        if task.marks and i < bounds.count - 1:
+            set_bit(task.marks, end - 1)
+            if task.ignore_boundary_targets:
+                set_bit(task.marks + plane_bytes(seq_len), end - 1)
+    return OK
+
+
 @cython.final
 @cython.auto_pickle(False)
-cdef class WindowTable:
-    """`spans` has a row of (first_window, file, first_token) for each span of each source.
+cdef class WindowFinder(RowFinder):
+    """`spans` has a `Span` in each row, and `first_windows` each source's first window.
 
-    `first_windows` has the number of each source's first window.
+    With `indexes`, it also looks up each window's documents, for its marks and its cost.
     """
 
     cdef Held first_windows, spans
-    cdef int64_t seq_len
+    cdef bint ignore_boundary_targets
 
-    def __cinit__(self, first_windows, spans, int64_t seq_len):
-        self.first_windows, self.spans = hold_numbers(first_windows), hold_table(spans, 3)
-        self.seq_len = seq_len
+    def __cinit__(
+        self, first_windows, spans, int64_t seq_len, Indexes indexes, bint ignore_boundary_targets
+    ):
+        require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
+        self.first_windows, self.spans = hold_numbers(first_windows), hold_table(spans, 4)
+        self.seq_len, self.indexes, self.needs_marks = seq_len, indexes, indexes is not None
+        self.ignore_boundary_targets = ignore_boundary_targets
 
-    def pieces(self, sources, numbers):
-        """The row, file, offset and length of window `numbers[i]` of `sources[i]`, for each `i`."""
-        cdef Held held_sources = hold_numbers(sources), held_numbers = hold_numbers(numbers)
-        cdef Py_ssize_t count = held_sources.view.shape[0]
-        require(held_numbers.view.shape[0] == count, "there must be a number for each source")
-        cdef array rows = new_numbers(count), files = new_numbers(count)
-        cdef array offsets = new_numbers(count), lengths = new_numbers(count)
-        cdef const int64_t* source = <const int64_t*>held_sources.view.buf
-        cdef const int64_t* number = <const int64_t*>held_numbers.view.buf
-        cdef int64_t* columns[4]
-        cdef bint has_succeeded
-        columns[:] = [numbers_of(rows), numbers_of(files), numbers_of(offsets), numbers_of(lengths)]
-        if count <= FEW_ROWS:
-            has_succeeded = self.fill(source, number, count, columns)
-        else:
-            with nogil:
-                has_succeeded = self.fill(source, number, count, columns)
-        require(has_succeeded, "a source is out of range")
-        return rows, files, offsets, lengths
-
-    cdef bint fill(
-        self, const int64_t* sources, const int64_t* numbers, Py_ssize_t count, int64_t** out
-    ) noexcept nogil:
-        cdef const int64_t* first_windows = <const int64_t*>self.first_windows.view.buf
-        cdef const Span* span
-        cdef int64_t source, window
-        cdef Py_ssize_t i
-        for i in range(count):
-            source = sources[i]
-            if not 0 <= source < self.first_windows.view.shape[0]:
-                return False
-            window = first_windows[source] + numbers[i]
-            span = span_of(<const Span*>self.spans.view.buf, self.spans.view.shape[0], window)
-            out[0][i] = i
-            out[1][i] = span.file
-            out[2][i] = span.first_token + (window - span.first_window) * self.seq_len
-            out[3][i] = self.seq_len + 1
-        return True
+    cdef int begin(self, Draw draw, Task* task) noexcept nogil:
+        if not 0 <= draw.source < self.first_windows.view.shape[0]:
+            return BAD_PLACE
+        cdef int64_t window = (<int64_t*>self.first_windows.view.buf)[draw.source] + draw.number
+        cdef const Span* spans = <const Span*>self.spans.view.buf
+        cdef const Span* span = span_of(spans, self.spans.view.shape[0], window)
+        cdef int64_t offset = span.first_token + (window - span.first_window) * self.seq_len
+        task.file, task.window = span.file, Placed(offset, self.seq_len + 1, 0)
+        task.pieces, task.num_pieces = &task.window, 1
+        if self.indexes is None:
+            if task.marks:
+                memset(task.marks, 0, marks_bytes(self.seq_len))
+            return OK
+        task.work, task.ignore_boundary_targets = mark_window, self.ignore_boundary_targets
+        return self.indexes.set_tokens(task, span.place, offset, self.seq_len + 1)

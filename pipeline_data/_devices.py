@@ -64,7 +64,7 @@ class SideStream:
     """Copies to a GPU on a stream of its own, while the trainer computes."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._is_host = device, device.type == "cpu"
         self._stream = torch.cuda.Stream(device, _PRIORITY) if device.type == "cuda" else None
         self.forget_pauses()
 
@@ -105,9 +105,9 @@ class SideStream:
         """A loading thread moves data, or runs a user's iterable, only within this."""
         return self._iterating if iterating else self._moving
 
-    def pause_lifted(self, *, only_if: bool = True) -> contextlib.AbstractContextManager[Any]:
+    def pause_lifted(self) -> contextlib.AbstractContextManager[Any]:
         """For the trainer's thread, while it waits for the loading thread."""
-        return self._lifted() if self._num_pauses and only_if else contextlib.nullcontext()
+        return self._lifted() if self._num_pauses else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _lifted(self) -> Iterator[None]:
@@ -127,6 +127,15 @@ class SideStream:
             return to_device(data, self._device)
         with torch.cuda.stream(self._stream):
             return to_device(data, self._device)
+
+    def move_all(self, arrays: Sequence[NDArray[Any]]) -> list[torch.Tensor]:
+        """For a loading thread. The results are complete."""
+        with self._moving:
+            if self._is_host:
+                return list(map(torch.from_numpy, arrays))
+            tensors = list(map(self.move, arrays))
+            self.wait()
+            return tensors
 
     def wait(self) -> None:
         """The loading thread waits for the copies, so that no stream of the trainer's has to."""

@@ -1,8 +1,9 @@
 from array import array
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, Self, final, type_check_only
 
 from numpy.typing import NDArray
+from typing_extensions import disjoint_base
 
 _Array = NDArray[Any]
 _Numbers = _Array | array[int]
@@ -30,12 +31,10 @@ def pcg64_draws(
     choices: _Array,
     earlier: _Array,
 ) -> None: ...
-def segment_bounds(
-    marks: _Array, seq_len: int, columns: _Array, micro_batch_size: int, min_segments: int
-) -> tuple[list[tuple[int, int, int]], array[int]]: ...
 def lay_out_rows(
     rows: _Numbers, lengths: _Numbers, seq_len: int, multiple: int, marks: _Array
 ) -> tuple[array[int], array[int]]: ...
+def count_sources(sources: _Numbers, names: tuple[str, ...]) -> dict[str, int]: ...
 def use_instruction_set(name: str) -> None: ...
 def checksum(data: bytes) -> int: ...
 
@@ -49,16 +48,8 @@ class Schedule:
         num_samples: int,
         fraction_key: int = 0,
     ) -> Self: ...
-    def draws(
-        self, step: object, rows: object
-    ) -> tuple[array[int], array[int], array[int]] | None: ...
-
-@final
-class WindowTable:
-    def __new__(cls, first_windows: _Array, spans: _Array, seq_len: int) -> Self: ...
-    def pieces(
-        self, sources: _Numbers, numbers: _Numbers
-    ) -> tuple[array[int], array[int], array[int], array[int]]: ...
+    def row_numbers(self, step: object, rows: object) -> array[int] | None: ...
+    def draws(self, step: int, rows: _Numbers) -> tuple[array[int], array[int], array[int]]: ...
 
 @final
 class Assembly:
@@ -74,8 +65,16 @@ class Assembly:
         segment_ids: _Array | None,
         position_ids: _Array | None,
         marks: _Array | None,
+        is_cold: bool = False,
     ) -> Self: ...
     def fill(self, rows: _Numbers, tokens: _Array, marks: _Array | None) -> None: ...
+
+@final
+class StepOutputs:
+    assembly: Assembly
+    def __new__(cls, assembly: Assembly, columns: _Array, micro_batch_size: int) -> Self: ...
+    def count(self) -> None: ...
+    def bounds(self, min_segments: int) -> tuple[list[tuple[int, int, int]], array[int]]: ...
 
 @final
 class Files:
@@ -95,21 +94,31 @@ class Search:
 @final
 class Indexes:
     def __new__(cls, files: Files, table: _Array, memories: tuple[_Array | None, ...]) -> Self: ...
-    def windows(
-        self,
-        places: _Numbers,
-        offsets: _Numbers,
-        seq_len: int,
-        ignore_boundary_targets: bool,
-        marks: _Array | None,
-    ) -> Search: ...
     def around(self, places: _Numbers, offsets: _Numbers, lengths: _Numbers) -> Search: ...
 
+@disjoint_base
+class RowFinder:
+    def search(
+        self, sources: _Numbers, passes: _Numbers, numbers: _Numbers, marks: _Array | None
+    ) -> Search: ...
+
 @final
-class GroupTable:
-    def __new__(cls, indexes: Indexes, groups: _Array, seq_len: int) -> Self: ...
-    def search(self, rows: _Numbers, marks: _Array | None) -> Search: ...
-    def groups_of(self, rows: _Numbers) -> Search: ...
+class WindowFinder(RowFinder):
+    def __new__(
+        cls,
+        first_windows: _Array,
+        spans: _Array,
+        seq_len: int,
+        indexes: Indexes | None,
+        ignore_boundary_targets: bool,
+    ) -> Self: ...
+
+@final
+class GroupFinder(RowFinder):
+    def __new__(
+        cls, indexes: Indexes, first_rows: _Array, groups: _Array, seq_len: int
+    ) -> Self: ...
+    def groups_of(self, sources: _Numbers, passes: _Numbers, numbers: _Numbers) -> Search: ...
 
 @final
 class Reader:
@@ -158,9 +167,36 @@ class PackedPass(Pass):
         may_cut: bool,
     ) -> Self: ...
 
-def find_in_passes(
-    passes: tuple[Pass, ...], numbers: _Numbers, seq_len: int, marks: _Array
-) -> tuple[array[int], ...]: ...
+@final
+class PassFinder(RowFinder):
+    def __new__(
+        cls, made: dict[tuple[int, int], Pass], last_begun: Container[tuple[int, int]], seq_len: int
+    ) -> Self: ...
+
+@final
+class Steps:
+    needs_marks: bool
+    def __new__(cls, schedule: Schedule, reader: Reader) -> Self: ...
+    def set_finder(self, sources: tuple[int, ...], finder: RowFinder) -> None: ...
+    def fill(self, step: int, rows: _Numbers, assembly: Assembly) -> bool: ...
+    def read(
+        self,
+        first_step: int,
+        rows: _Numbers,
+        sources: _Array,
+        num_threads: int,
+        outputs: tuple[StepOutputs, ...] | None,
+        tokens: _Array | None,
+        marks: _Array | None,
+    ) -> list[int]: ...
+    def assemble(
+        self,
+        first_step: int,
+        rows: _Numbers,
+        sources: _Array,
+        outputs: tuple[StepOutputs, ...],
+        shares: Sequence[tuple[_Numbers, _Array, _Array | None]],
+    ) -> None: ...
 
 @final
 class TextFinder:

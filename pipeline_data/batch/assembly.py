@@ -1,13 +1,11 @@
 """From compact rows to the fields of a batch."""
 
-from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._native import kernels
-from ..order.schedule import Numbers
 from ..rows.plan import Marks, marks_bytes
 from .fields import Batch
 
@@ -19,6 +17,15 @@ class CompactRows(NamedTuple):
 
     tokens: Bytes  # [rows, (seq_len + 1) * width]
     marks: Marks | None = None
+
+    @staticmethod
+    def room(num_rows: int, seq_len: int, width: int, has_marks: bool) -> Bytes:
+        """For `from_bytes`, so that rows can be read into the message that carries them."""
+        row_bytes = (seq_len + 1) * width + (marks_bytes(seq_len) if has_marks else 0)
+        return np.empty(num_rows * row_bytes, np.uint8)
+
+    def first(self, count: int) -> "CompactRows":
+        return CompactRows(self.tokens[:count], None if self.marks is None else self.marks[:count])
 
     def to_bytes(self) -> Bytes:
         if self.marks is None:
@@ -44,7 +51,9 @@ class RowRule(NamedTuple):
     bos_token_id: int = -1
     ignore_boundary_targets: bool = False
 
-    def outputs(self, batch: Batch, num_rows: int, marks: Marks | None) -> "kernels.Assembly":
+    def outputs(
+        self, batch: Batch, num_rows: int, marks: Marks | None = None, is_cold: bool = False
+    ) -> "kernels.Assembly":
         """The arrays to fill, and this rule, in the form that the kernels take."""
         seq_len, eot_token_id, bos_token_id, ignore_boundary_targets = self
         try:
@@ -59,17 +68,9 @@ class RowRule(NamedTuple):
                 batch.segment_ids,
                 batch.position_ids,
                 marks,
+                is_cold,
             )
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"out must be an earlier Batch of {num_rows} rows of {seq_len} tokens: {error}"
             ) from None
-
-
-def assemble(
-    rule: RowRule, shares: Iterable[tuple[Numbers, CompactRows]], batch: Batch, marks: Marks
-) -> None:
-    """Fill `batch`, and write each row's complete marks. Each share has its row numbers."""
-    outputs = rule.outputs(batch, len(marks), marks)
-    for rows, compact in shares:
-        outputs.fill(rows, compact.tokens, compact.marks)

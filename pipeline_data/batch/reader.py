@@ -95,7 +95,7 @@ class RowReader:
     def __init__(self, files: TokenFiles, rule: RowRule) -> None:
         self.files, self.rule = files, rule
         self.row_bytes = (rule.seq_len + 1) * files.width
-        self._kernel = kernels.Reader(files.table.kernel, rule.seq_len, files.width)
+        self.kernel = kernels.Reader(files.table.kernel, rule.seq_len, files.width)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowReader, (self.files, self.rule)
@@ -121,13 +121,11 @@ class RowReader:
     def read_and_assemble(
         self,
         plan: Plan,
-        batch: Batch,
-        marks: Marks | None = None,
+        outputs: "kernels.Assembly",
         options: ReadOptions = DEFAULT_OPTIONS,
         edits: Edits = (),
     ) -> None:
         """Without `edits` both are one pass, while each row is still in the processor's cache."""
-        outputs = self.rule.outputs(batch, len(plan.source), marks)
         if edits:
             outputs.fill(np.arange(len(plan.source)), *self.read(plan, options, edits))
         else:
@@ -147,7 +145,7 @@ class RowReader:
             nonlocal marked, row
             if restarts:
                 marked, row = self._with_fresh_marks(plan) if files.has_masks else plan, 0
-            failure = self._kernel.read(marked, outputs, tokens, options.num_threads, fetched, row)
+            failure = self.kernel.read(marked, outputs, tokens, options.num_threads, fetched, row)
             if not failure:
                 return ()
             piece, cause, detail, file, row = failure

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..batch.assembly import CompactRows, RowRule, assemble
+from ..batch.assembly import RowRule
 from ..batch.changes import Edit, Editable
 from ..batch.fields import Batch
 from ..corpus.origins import origins_of
@@ -159,8 +159,8 @@ def _transform(
 def _segment_ends(rule: RowRule, tokens: list[int], plan: Plan) -> set[int]:
     """The position after each segment that ends in the row, as the trainer gets it."""
     row = np.array([[token % ID_LIMIT for token in tokens]], np.uint32)
-    compact, marks = CompactRows(row.view(np.uint8), plan.marks), blank_marks(1, rule.seq_len)
-    assemble(rule, [(np.zeros(1, np.int64), compact)], Batch(), marks)
+    marks = blank_marks(1, rule.seq_len)
+    rule.outputs(Batch(), 1, marks).fill(np.zeros(1, np.int64), row.view(np.uint8), plan.marks)
     return set((np.flatnonzero(segment_ends(marks, rule.seq_len)) + 1).tolist())
 
 

@@ -4,7 +4,6 @@ import itertools
 import os
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from enum import Enum, auto
@@ -68,7 +67,7 @@ class Loop:
         self.side_stream = SideStream(settings.device)
         self._awaits_other_pipelines, self._absence_cure = awaits_other_pipelines, absence_cure
         names = ["steps", "bytes_sent", "bytes_received", *counters]
-        self._totals = Counter(dict.fromkeys(names, 0))
+        self._totals = dict.fromkeys(names, 0)
         self._wait_seconds = 0.0
         self._run: Run | None = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
@@ -126,25 +125,29 @@ class Loop:
 
     def fetch(self) -> Loaded | None:
         """The step at which the loop stands, or None after the last. `advance` moves on."""
-        state, run = self.state, self._run
-        if state.current is not None:
-            return state.current
+        stage, step, snapshot, loaded, micro = self.state
+        if loaded is not None:
+            return loaded
+        run, totals = self._run, self._totals
         assert run
-        self.check_usable()
+        if os.getpid() != self._pid:
+            self.check_usable()
         # The loop counts as failed while it waits. If Ctrl-C strikes after a step has left the
         # queue, the next call thus starts the run again, and does not skip that step.
-        self.state = state._replace(stage=Stage.FAILED)
-        with self.side_stream.pause_lifted(only_if=not run.prefetcher.is_ready):
-            loaded = self._waiting(run.get, state.step)
+        self.state = LoopState(Stage.FAILED, step, snapshot, None, micro)
+        if not (loaded := run.prefetcher.get_if_ready()):
+            with self.side_stream.pause_lifted():
+                loaded = self._waiting(run.get, step)
         if self._run is not run:
             raise ExchangeError("The loader was closed or rewound while the trainer waited for it.")
         if loaded is None:
             self.stop(Stage.IDLE)
             return None
         self.side_stream.hand_over(loaded.tensors)
-        for name, count in ("steps", 1), *loaded.counts.items():
-            self._totals[name] += count
-        self.state = state._replace(current=loaded)
+        totals["steps"] += 1
+        for name, count in loaded.counts.items():
+            totals[name] = totals.get(name, 0) + count
+        self.state = LoopState(stage, step, snapshot, loaded, micro)
         return loaded
 
     def advance(self, loaded: Loaded, next_step: int) -> None:
@@ -153,7 +156,7 @@ class Loop:
 
     def advance_micro(self) -> None:
         """The same for a micro-batch that is not its step's last."""
-        self.state = self.state._replace(micro=self.state.micro + 1)
+        self.state = LoopState(*self.state[:4], self.state.micro + 1)
 
     def move(self, stage: Stage, step: int, snapshot: Any = None) -> None:
         """Make the next loop start at `step`."""

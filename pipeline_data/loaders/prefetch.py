@@ -24,7 +24,9 @@ _ended_threads: list[threading.Thread] = []
 
 
 class Prefetcher(Generic[T]):
-    """Makes up to `depth` items ahead in a thread. With `depth` 0 there is no thread.
+    """Makes up to `depth` rounds of items ahead in a thread. With `depth` 0 there is no thread.
+
+    A round is one item, unless `ends_round` says otherwise. The thread wakes once for each.
 
     `interrupt` must wake `items` if that is blocked. If `items` draws on another prefetcher, that
     `feeder` is started and stopped with this one.
@@ -36,11 +38,12 @@ class Prefetcher(Generic[T]):
         depth: int,
         interrupt: Callable[[], None],
         feeder: "Prefetcher[Any] | None" = None,
+        ends_round: Callable[[T], bool] = lambda _: True,
     ) -> None:
-        self._feeder = feeder
+        self._feeder, self._ends_round = feeder, ends_round
         self._items, self._depth, self._interrupt = items, depth, interrupt
         self._results: queue.SimpleQueue[T | BaseException | None] = queue.SimpleQueue()
-        # An entry for each item that is consumed. Each lets the thread make one more.
+        # An entry for each round that is consumed. Each lets the thread make one more.
         self._taken: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._next: T | BaseException | None = None
         self._is_stopped = False
@@ -62,9 +65,15 @@ class Prefetcher(Generic[T]):
             if error := outcome.get():
                 raise error
 
-    @property
-    def is_ready(self) -> bool:
-        return not self._results.empty()
+    def get_if_ready(self) -> T | None:
+        """The next item, if it has been made. For anything else, call `wait` and `get`."""
+        if self._results.empty():
+            return None
+        self._next = result = self._results.get()
+        if result is None or isinstance(result, BaseException):
+            self._results.put(result)  # it is the last, so it keeps its place
+            return None
+        return self.get()
 
     def wait(self, timeout: float | None) -> bool:
         """Whether `get` may be called, after waiting up to `timeout` seconds for the thread."""
@@ -80,9 +89,10 @@ class Prefetcher(Generic[T]):
         if not self._depth:
             return next(self._items, None)
         result, self._next = self._next, None
-        self._taken.put(None)
         if isinstance(result, BaseException):
             raise result
+        if result is not None and self._ends_round(result):
+            self._taken.put(None)
         return result
 
     def stop(self, patience: float) -> bool:
@@ -134,13 +144,19 @@ class Prefetcher(Generic[T]):
                 seconds += time.clock_gettime(self._clock)
         return seconds
 
+    def _make_item(self) -> bool:
+        """Returns whether it ends a round. No variable of the waiting thread keeps it alive."""
+        self._results.put(item := next(self._items))
+        return self._ends_round(item)
+
     def _run(self) -> None:
         try:
             self._clock = time.pthread_getcpuclockid(threading.get_ident())
             _ended_threads.clear()
             # The first item is begun even after `stop`, so that it can tell the peers of the stop.
             for count in itertools.count(1):
-                self._results.put(next(self._items))
+                while not self._make_item():
+                    pass
                 if count >= self._depth:
                     self._taken.get()
                 if self._is_stopped:

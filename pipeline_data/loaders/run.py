@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,7 @@ class Loaded(NamedTuple):
     tensors: Sequence[torch.Tensor]
     counts: Mapping[str, int]  # added to the statistics when the trainer takes the step
     snapshot: Any = None  # becomes that of the loop's state then
+    ends_round: bool = True  # or else the next step has been made with it
 
 
 Steps = Generator[Loaded, None, None]
@@ -89,7 +91,11 @@ class Run:
         self._activity, self._loading_since = _Activity.MEETING, 0.0
         items = self._items(meeting, steps)
         self.prefetcher = Prefetcher(
-            self._served(items) if serves else items, depth, self._waits.interrupt, feeder
+            self._served(items) if serves else items,
+            depth,
+            self._waits.interrupt,
+            feeder,
+            attrgetter("ends_round"),
         )
 
     def get(self, step: int) -> Loaded | None:

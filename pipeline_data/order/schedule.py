@@ -54,7 +54,7 @@ class Schedule:
             (i.start_step, i.first_sample, i.batch_size, i.mixture.tree, leaves[id(i.cursors)])
             for i in timeline.intervals
         ]
-        self._kernel = kernels.Schedule(
+        self.kernel = kernels.Schedule(
             rows_key=self._rows_key,
             intervals=tuple(intervals),
             num_steps=self.end_step,
@@ -70,12 +70,14 @@ class Schedule:
 
         All three are -1 for a row of padding.
         """
-        draws = self._kernel.draws(step, rows)
-        if draws is None:  # the arguments are out of range, or not in their plainest form
-            step = self.checked_step(step)
-            draws = self._kernel.draws(step, _row_numbers(rows, self.batch_size(step), step))
-            assert draws is not None
-        return draws
+        return self.kernel.draws(step, self.row_numbers(step, rows))
+
+    def row_numbers(self, step: int, rows: WhichRows) -> "array[int]":
+        """It raises if the step or a row does not exist."""
+        numbers = self.kernel.row_numbers(step, rows)
+        if numbers is None:  # the arguments are out of range, or not in their plainest form
+            numbers = array("q", _row_numbers(rows, self.batch_size(step), step))
+        return numbers
 
     def place_of(
         self, source: int, cursor: Cursor, pass_index: int, number: int

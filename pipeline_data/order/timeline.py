@@ -100,6 +100,10 @@ class Timeline:
     def interval_at(self, step: int) -> Interval:
         return self.intervals[bisect.bisect_right(self._start_steps, step) - 1]
 
+    def steps_like(self, step: int) -> range:
+        """Those of its interval, from `step` on."""
+        return range(step, self._stop_step(bisect.bisect_right(self._start_steps, step) - 1))
+
     def first_sample_of(self, step: int) -> int:
         return self.interval_at(step).first_sample_of(step)
 

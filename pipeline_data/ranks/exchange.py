@@ -1,9 +1,9 @@
-"""One round of messages for each step, among the PP ranks of a pipeline.
+"""One round of messages for each step, or for several small ones, among the PP ranks of a pipeline.
 
 It has a gloo group of its own, because traffic from a background thread on the pipeline's group
 would deadlock with the schedule's. A round is three transfers between every two ranks:
 
-1. a header: the step, a status and the size of what follows;
+1. a header: the first step, a status, the size of what follows and how many steps that is;
 2. the bytes, which after a failure are its message;
 3. a receipt. Closing a connection discards what the peer has not yet read, so without one a rank
    that ends its loop could take the last step away from a slower one.
@@ -60,7 +60,8 @@ class Exchange:
         self._has_timed_out = False
         self._sends: list[Any] = []  # kept until they have arrived, because dropping one cancels it
         self._servers: set[int] = set()
-        self.traffic: dict[str, int] = {}  # the bytes of the last round
+        self.traffic: dict[str, int] = {}  # the bytes of a step of the last round
+        self.num_steps = [1] * self._size  # that each rank has sent in the last round
         with connecting(store, self._rank, self._size, patience) as self._group:
             greetings = (
                 self.send_and_receive(_GREETING, [np.array([serves], np.uint8)] * self._size) or []
@@ -87,22 +88,27 @@ class Exchange:
             self._round(step, status, [data] * self._size)
             raise
 
-    def send_and_receive(self, step: int, parts: Sequence[Bytes] | None) -> list[Bytes] | None:
+    def send_and_receive(
+        self, step: int, parts: Sequence[Bytes] | None, num_steps: int = 1
+    ) -> list[Bytes] | None:
         """Send `parts[r]` to each rank `r`, and return what each rank has for this one.
 
-        A rank that has run out of data passes None, and then all ranks get None.
+        A rank that has run out of data passes None, and then all ranks get None. Ranks may send
+        different numbers of steps, if each then goes on after the fewest.
         """
         status = _Status.END if parts is None else _Status.OK
         nothing = np.empty(0, np.uint8)
         parts = [
             nothing if not parts or r in self._servers else parts[r] for r in range(self._size)
         ]
-        headers, received = self._round(step, status, parts)
+        headers, received = self._round(step, status, parts, num_steps)
+        counts = [headers[r][3] if r in headers else num_steps for r in range(self._size)]
+        self.num_steps = counts
         self.traffic = {
-            "bytes_sent": sum(parts[peer].nbytes for peer in self._peers),
-            "bytes_received": sum(part.nbytes for part in received.values()),
+            "bytes_sent": sum(parts[peer].nbytes for peer in self._peers) // num_steps,
+            "bytes_received": sum(part.nbytes // counts[peer] for peer, part in received.items()),
         }
-        for peer, (peer_step, peer_status, _) in headers.items():
+        for peer, (peer_step, peer_status, _, _) in headers.items():
             if peer_step != step:
                 raise ExchangeError(
                     f"PP rank {peer} is at step {peer_step:,}, but PP rank {self._rank} is at step "
@@ -146,13 +152,13 @@ class Exchange:
         self._sends = []
 
     def _round(
-        self, step: int, status: int, parts: Sequence[Bytes]
+        self, step: int, status: int, parts: Sequence[Bytes], num_steps: int = 1
     ) -> tuple[dict[int, list[int]], dict[int, Bytes]]:
         """The headers and the bytes that have arrived. It goes on with the ranks that are left."""
         self.waits.clear()
-        own = {p: np.array([step, status, parts[p].nbytes], "<i8") for p in self._peers}
+        own = {p: np.array([step, status, parts[p].nbytes, num_steps], "<i8") for p in self._peers}
         outgoing = {peer: header.view(np.uint8) for peer, header in own.items()}
-        arrived = self._transfer(_HEADER, outgoing, dict.fromkeys(own, 24), self._header_timeout)
+        arrived = self._transfer(_HEADER, outgoing, dict.fromkeys(own, 32), self._header_timeout)
         headers = {peer: data.view("<i8").tolist() for peer, data in arrived.items()}
         sizes = {peer: header[2] for peer, header in headers.items()}
         received = self._transfer(_BYTES, {p: parts[p] for p in sizes}, sizes, self._timeout)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._native import kernels
 from ..corpus.documents import Documents, Piece
 from ..formats.costs_file import CostTable
 from ..order.balance import Costs
@@ -47,6 +48,9 @@ class Finder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.rows,)
+
+    def offer_to(self, steps: "kernels.Steps") -> None:
+        """A subclass hands over its kernel, so that whole steps can be made without Python."""
 
     def plan(self, draws: Draws, options: ReadOptions) -> Plan:
         return self.plan_with_costs(draws, options)[0]
@@ -197,10 +201,14 @@ class _Combined(Finder):
         by_class: dict[type[Finder], dict[int, Rows]] = {}
         for source, own in rows.items():
             by_class.setdefault(own.finder, {})[source] = own
-        finders = [finder(own) for finder, own in by_class.items()]
+        self._finders = finders = [finder(own) for finder, own in by_class.items()]
         self._finder_of: dict[int, Finder] = {s: f for f in finders for s in f.rows}
         self._finder_of[-1] = _Padding(rows)
         self.max_requests = max(finder.max_requests for finder in finders)
+
+    def offer_to(self, steps: "kernels.Steps") -> None:
+        for finder in self._finders:
+            finder.offer_to(steps)
 
     def plan(self, draws: Draws, options: ReadOptions) -> Plan:
         shares = [(rows, finder.plan(own, options)) for finder, rows, own in self._shares(draws)]

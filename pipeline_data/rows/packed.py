@@ -6,7 +6,7 @@ to find a row, the kernel looks up the documents of its group, and packs only th
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +19,8 @@ from ..errors import RecipeError
 from ..order.balance import Costs
 from ..order.schedule import Draws, Numbers
 from ..storage.ranges import ReadOptions
-from .kinds import Finder, PackStats, Rows, overlaps
-from .plan import Marks, Plan, marks_bytes, merge
+from .kinds import Finder, PackStats, Rows, draws_of, overlaps
+from .plan import Marks, Plan, marks_bytes, merge, plan_of
 
 GROUP_ROWS = 256
 
@@ -29,6 +29,7 @@ _COUNTING = ReadOptions(num_threads=16)
 _GROUPS_A_CALL = 1024
 _GROUPS_LISTED_A_CALL = 32
 _MOST_FETCHED_DOCUMENTS = 2**19  # of a remote index, for the rows that are found in one go
+_ONE_SOURCE = np.zeros(1, np.int64)
 
 Table = NDArray[np.int64]  # with `Groups` as its rows
 
@@ -209,39 +210,43 @@ class Whole(Packed):
 class _Packer:
     """Runs the kernel over a table of groups, whose rows are numbered from 0."""
 
-    def __init__(self, sources: list[Documents], groups: Table, seq_len: int) -> None:
+    def __init__(
+        self, sources: list[Documents], groups: Table, seq_len: int, first_rows: Table = _ONE_SOURCE
+    ) -> None:
+        """`first_rows` has the first of each source, by its index."""
         self.search, table = IndexSearch(sources), groups.copy()
         table[:, 0] = np.cumsum(groups[:, 0]) - groups[:, 0]
         table[:, 1] = self.search.places_of(groups[:, 2])
-        self._kernel = kernels.GroupTable(self.search.kernel, table, seq_len)
-        self._arguments, self.table = (sources, groups, seq_len), table
+        self.kernel = kernels.GroupFinder(self.search.kernel, first_rows, table, seq_len)
+        self._arguments, self.table = (sources, groups, seq_len, first_rows), table
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Packer, self._arguments
 
     def list_groups(self, rows: Numbers) -> tuple[Numbers, ...]:
         """For the group of each of `rows`: its pieces, with their rows in it as the columns."""
-        found = self.search.run(lambda: self._kernel.groups_of(rows), _COUNTING, is_long=True)
-        return found.pieces()
+        start = partial(self.kernel.groups_of, *draws_of(0, rows))
+        return self.search.run(start, _COUNTING, is_long=True).pieces()
 
     def run(
-        self, rows: Numbers, marks: Marks | None, options: ReadOptions, *, is_long: bool
+        self, draws: Draws, marks: Marks | None, options: ReadOptions, *, is_long: bool
     ) -> "kernels.Search":
-        return self.search.run(lambda: self._kernel.search(rows, marks), options, is_long=is_long)
+        return self.search.run(partial(self.kernel.search, *draws, marks), options, is_long=is_long)
 
     def stats(self, rows: Numbers, options: ReadOptions) -> NDArray[np.int64]:
         """The `PackStats` of each row's group."""
-        return np.reshape(self.run(rows, None, options, is_long=True).stats(), (len(rows), -1))
+        found = self.run(draws_of(0, rows), None, options, is_long=True)
+        return np.reshape(found.stats(), (len(rows), -1))
 
 
 class _GroupFinder(Finder):
     def __init__(self, rows: Mapping[int, Packed]) -> None:
         super().__init__(rows)
         sizes = [own.num_rows for own in rows.values()]
-        self._first_rows = np.zeros(max(rows) + 1, np.int64)
-        self._first_rows[list(rows)] = np.cumsum(sizes) - sizes
-        groups = np.vstack([own.groups for own in rows.values()])
-        self._packer = _Packer([own.documents for own in rows.values()], groups, self.seq_len)
+        first_rows = np.zeros(max(rows) + 1, np.int64)
+        first_rows[list(rows)] = np.cumsum(sizes) - sizes
+        groups, sources = np.vstack([own.groups for own in rows.values()]), rows.values()
+        self._packer = _Packer([own.documents for own in sources], groups, self.seq_len, first_rows)
         self.max_requests = self._packer.search.table.max_requests
         indexes = (ends for own in rows.values() for ends in own.documents.opened_ends())
         remote = [ends for ends in indexes if ends.array and ends.array.store.is_remote]
@@ -250,6 +255,9 @@ class _GroupFinder(Finder):
         self._rows_at_once = (
             math.ceil(_MOST_FETCHED_DOCUMENTS / in_a_group) if density else INT64_MAX
         )
+
+    def offer_to(self, steps: "kernels.Steps") -> None:
+        steps.set_finder(tuple(self.rows), self._packer.kernel)
 
     def plan(self, draws: Draws, options: ReadOptions) -> Plan:
         if len(draws[0]) > self._rows_at_once:
@@ -269,12 +277,9 @@ class _GroupFinder(Finder):
     def _find(
         self, draws: Draws, options: ReadOptions, *, is_long: bool
     ) -> tuple[Plan, "kernels.Search"]:
-        source, pass_index, number = draws
-        marks = np.empty((len(source), marks_bytes(self.seq_len)), np.uint8)
-        rows = self._first_rows.take(source) + number
-        found = self._packer.run(rows, marks, options, is_long=is_long)
-        row, file, offset, length, column = found.pieces()
-        return Plan(source, pass_index, row, file, offset, length, marks, column), found
+        marks = np.empty((len(draws[0]), marks_bytes(self.seq_len)), np.uint8)
+        found = self._packer.run(draws, marks, options, is_long=is_long)
+        return plan_of(draws, found, marks), found
 
 
 def _table(groups: list[Groups]) -> Table:

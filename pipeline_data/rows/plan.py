@@ -94,6 +94,11 @@ def ranges(starts: Numbers, stops: Numbers) -> tuple[NDArray[np.int64], NDArray[
     return which, np.arange(len(which)) + np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
 
 
+def plan_of(draws: Draws, found: "kernels.Search", marks: Marks | None) -> Plan:
+    row, file, offset, length, column = found.pieces()
+    return Plan(draws[0], draws[1], row, file, offset, length, marks, column)
+
+
 def plan_of_segments(
     draws: Draws,
     row: Numbers,
@@ -102,14 +107,13 @@ def plan_of_segments(
     length: Numbers,
     *,
     seq_len: int,
-    multiple: int = 1,
 ) -> tuple[Plan, Costs]:
     """For rows in which each piece is a segment, and the rest is padding. Also gives their costs.
 
     A piece's last token has no target, unless the piece has `seq_len + 1` tokens.
     """
     marks = np.empty((len(draws[0]), marks_bytes(seq_len)), np.uint8)
-    column, costs = kernels.lay_out_rows(row, length, seq_len, multiple, marks)
+    column, costs = kernels.lay_out_rows(row, length, seq_len, 1, marks)
     return Plan(draws[0], draws[1], row, file, offset, length, marks, column), np.asarray(costs)
 
 

@@ -21,7 +21,7 @@ from ..order.schedule import Draws
 from ..storage.ranges import ReadOptions
 from .kinds import Finder, PackStats, Rows, coarse
 from .packed import GROUP_ROWS, BestFit, Packed, Whole
-from .plan import Plan, marks_bytes
+from .plan import Plan, marks_bytes, plan_of
 from .windows import Windows
 
 _FIXED_KEYS = [hash_key(("count", number)) for number in range(4)]
@@ -31,6 +31,8 @@ _ROWS_FOR_A_SPARE = 2000
 _MANY_DOCUMENTS = 2**14  # a pass of fewer is made in about the time that starting a thread takes
 _KEPT_DOCUMENTS = 2**20  # a step may have rows of many passes of a small source
 _KEPT_PASSES = range(3, 257)
+
+_Key = tuple[int, int]  # a source, and the index of a pass
 
 
 class Shuffled(Rows):
@@ -77,12 +79,15 @@ class Shuffled(Rows):
         if self._process != os.getpid():  # no thread that makes a pass has survived the fork
             self._passes, self._process = {}, os.getpid()
         made = self._passes.get(pass_index) or self._begin(pass_index, in_background=False)
-        if self.count >= _MANY_DOCUMENTS and pass_index + 1 not in self._passes:
+        if self.has_yet_to_begin(pass_index + 1):
             unit_rows = self.unit // self.seq_len
             key, size = kernels.extend_key(self._key, pass_index), self.num_rows // unit_rows
             if 2 * kernels.index_of(size, key, number // unit_rows) >= size:
                 self._begin(pass_index + 1, in_background=True)
         return made.result()
+
+    def has_yet_to_begin(self, pass_index: int) -> bool:
+        return self.count >= _MANY_DOCUMENTS and pass_index not in self._passes
 
     def known_costs(
         self, passes: NDArray[np.int64], numbers: NDArray[np.int64]
@@ -227,18 +232,32 @@ class ShuffledWhole(_ShuffledPacked, Whole):
 
 
 class _PassFinder(Finder):
+    """`kernels.Steps` gets the passes that were last used here. A row of another comes here."""
+
     def __init__(self, rows: Mapping[int, Shuffled]) -> None:
         super().__init__(rows)
         self._shuffled = rows
+        self._steps: kernels.Steps | None = None
+        self._offered: tuple[dict[_Key, kernels.Pass], set[_Key]] = {}, set()
+
+    def offer_to(self, steps: "kernels.Steps") -> None:
+        self._steps = steps
 
     def plan_with_costs(self, draws: Draws, options: ReadOptions) -> tuple[Plan, Costs]:
-        source, pass_index, number = draws
-        wanted = list(zip(source.tolist(), pass_index.tolist(), strict=True))
-        one_row_of = dict(zip(wanted, number.tolist(), strict=True))
+        source, pass_index, number = (numbers.tolist() for numbers in draws)
+        one_row_of = dict(zip(zip(source, pass_index, strict=True), number, strict=True))
         made = {(s, p): self._shuffled[s].pass_with(p, n) for (s, p), n in one_row_of.items()}
         marks = np.empty((len(source), marks_bytes(self.seq_len)), np.uint8)
-        passes = tuple(map(made.__getitem__, wanted))
-        row, file, offset, length, column, costs = kernels.find_in_passes(
-            passes, number, self.seq_len, marks
-        )
-        return Plan(source, pass_index, row, file, offset, length, marks, column), np.asarray(costs)
+        found = kernels.PassFinder(made, (), self.seq_len).search(*draws, marks)
+        self._offer(made)
+        return plan_of(draws, found, marks), np.asarray(found.costs())
+
+    def _offer(self, made: dict[_Key, "kernels.Pass"]) -> None:
+        last_begun = {(s, p) for s, p in made if self._shuffled[s].has_yet_to_begin(p + 1)}
+        old, old_last = self._offered
+        if self._steps and (made.keys() - old.keys() or last_begun != old_last & made.keys()):
+            sources = {source for source, _ in made}
+            kept = {key: own for key, own in old.items() if key[0] not in sources}
+            self._offered = kept | made, last_begun | (old_last & kept.keys())
+            kernel = kernels.PassFinder(*self._offered, self.seq_len)
+            self._steps.set_finder(tuple(self.rows), kernel)

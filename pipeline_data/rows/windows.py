@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from ..order.balance import Costs
 from ..order.schedule import Draws
 from ..storage.ranges import ReadOptions
 from .kinds import Finder, PackStats, Rows
-from .plan import Marks, Plan, blank_marks
+from .plan import Marks, Plan, blank_marks, plan_of
 
 _ROWS_A_SAMPLED_FILE = 64
 
@@ -117,48 +118,63 @@ class Windows(Rows):
         return PackStats(len(numbers), len(numbers) * seq_len, *counts.tolist())
 
 
+class _Indexed(NamedTuple):
+    """A kernel that also looks up the documents of the windows of some sources."""
+
+    sources: set[int]
+    search: IndexSearch
+    kernel: "kernels.WindowFinder"
+
+    def look_up(
+        self, draws: Draws, marks: Marks | None, options: ReadOptions
+    ) -> tuple[Plan, Costs]:
+        found = self.search.run(lambda: self.kernel.search(*draws, marks), options)
+        return plan_of(draws, found, marks), np.asarray(found.costs())
+
+
 class _WindowFinder(Finder):
     """It needs no index and no marks, since the delimiters in a window tell its segments."""
 
     def __init__(self, rows: Mapping[int, Windows]) -> None:
         super().__init__(rows)
-        first_windows, table, window = np.zeros(max(rows) + 1, np.int64), [], 0
+        self._first_windows, spans, window = np.zeros(max(rows) + 1, np.int64), [], 0
         for source, own in rows.items():
-            first_windows[source] = window
+            self._first_windows[source] = window
             for span in own.documents.spans:
-                table.append((window, span.file_index, span.first_token))
+                spans.append((window, span.file_index, span.first_token, -1))
                 window += own.num_rows_in(span.num_tokens)
-        self._table = kernels.WindowTable(first_windows, np.array(table, np.int64), self.seq_len)
-        self._recipe = own.recipe
-        self._search: tuple[set[int], IndexSearch] | None = None
+        self._spans, self._recipe = np.array(spans, np.int64), own.recipe
+        self._kernel = kernels.WindowFinder(
+            self._first_windows, self._spans, self.seq_len, None, False
+        )
+        self._indexed: _Indexed | None = None
+
+    def offer_to(self, steps: "kernels.Steps") -> None:
+        steps.set_finder(tuple(self.rows), self._kernel)
 
     def plan(self, draws: Draws, options: ReadOptions) -> Plan:
-        source, pass_index, number = draws
-        return Plan(source, pass_index, *self._table.pieces(source, number))
+        return plan_of(draws, self._kernel.search(*draws, None), None)
 
     def plan_with_costs(self, draws: Draws, options: ReadOptions) -> tuple[Plan, Costs]:
-        plan = self.plan(draws, options)
-        search = self._search_of(set(plan.source.tolist()))
+        indexed = self._with_indexes_of(set(draws[0].tolist()))
         if self._recipe.delimiter is None:  # a window is then one segment, whatever an index says
-            return plan, np.full(len(plan.source), self.seq_len**2)
-        return plan, self._look_up(search, plan, None, options)
+            return self.plan(draws, options), np.full(len(draws[0]), self.seq_len**2)
+        return indexed.look_up(draws, None, options)
 
-    def _search_of(self, sources: set[int]) -> IndexSearch:
+    def _with_indexes_of(self, sources: set[int]) -> _Indexed:
         """Other sources may have no document ends, so it opens only those that are asked for."""
-        search = self._search  # which another thread may replace
-        if not search or not sources <= search[0]:
+        indexed = self._indexed  # which another thread may replace
+        if not indexed or not sources <= indexed.sources:
             open_ends([self.rows[source].documents for source in sources], "balance=True")
             opened = {s: own.documents for s, own in self.rows.items() if own.documents.ends}
-            self._search = search = set(opened), IndexSearch([*opened.values()])
-        return search[1]
-
-    def _look_up(
-        self, search: IndexSearch, plan: Plan, marks: Marks | None, options: ReadOptions
-    ) -> Costs:
-        windows = search.places_of(plan.file), plan.offset, self.seq_len
-        ignores = self._recipe.ignore_boundary_targets
-        found = search.run(lambda: search.kernel.windows(*windows, ignores, marks), options)
-        return np.asarray(found.costs())
+            search, spans = IndexSearch([*opened.values()]), self._spans.copy()
+            spans[:, 3] = search.places_of(spans[:, 1])
+            ignores = self._recipe.ignore_boundary_targets
+            kernel = kernels.WindowFinder(
+                self._first_windows, spans, self.seq_len, search.kernel, ignores
+            )
+            self._indexed = indexed = _Indexed(set(opened), search, kernel)
+        return indexed
 
 
 class _IndexFinder(_WindowFinder):
@@ -166,12 +182,11 @@ class _IndexFinder(_WindowFinder):
 
     def __init__(self, rows: Mapping[int, Windows]) -> None:
         super().__init__(rows)
-        self._indexes = self._search_of(set(rows))
-        self.max_requests = self._indexes.table.max_requests
+        _, search, self._kernel = self._all = self._with_indexes_of(set(rows))
+        self.max_requests = search.table.max_requests
 
     def plan(self, draws: Draws, options: ReadOptions) -> Plan:
         return self.plan_with_costs(draws, options)[0]
 
     def plan_with_costs(self, draws: Draws, options: ReadOptions) -> tuple[Plan, Costs]:
-        plan, marks = super().plan(draws, options), blank_marks(len(draws[0]), self.seq_len)
-        return plan._replace(marks=marks), self._look_up(self._indexes, plan, marks, options)
+        return self._all.look_up(draws, blank_marks(len(draws[0]), self.seq_len), options)

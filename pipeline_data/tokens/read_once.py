@@ -176,7 +176,7 @@ class ReadOnceDataset:
         """Inputs, targets and segment ids of one micro-batch, in fresh arrays."""
         plan = self._plan(step, _slots(micro, rank, world, batch_size, self.samples_per_step))
         batch: Any = empty_batch(len(plan.source), self.seq_len, _FIELDS)
-        self._reader.read_and_assemble(plan, batch)
+        self._reader.read_and_assemble(plan, self._reader.rule.outputs(batch, len(plan.source)))
         return batch.input_ids, batch.targets, batch.segment_ids
 
     def get_batch(

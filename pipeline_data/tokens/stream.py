@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _checks
+from .._native import kernels
 from ..batch.assembly import RowRule
 from ..batch.changes import Changes
 from ..batch.fields import Batch, checked_fields, empty_batch
@@ -141,6 +142,20 @@ class TokenStream:
         eot, bos = (-1 if token_id is None else token_id for token_id in recipe.delimiters)
         rules = (RowRule(f.seq_len, eot, bos, recipe.ignore_boundary_targets) for f in self.finders)
         self._readers = [RowReader(self.token_files, rule) for rule in rules]
+        self._make_kernels()
+
+    def _make_kernels(self) -> None:
+        self._kernels = [kernels.Steps(self.schedule.kernel, own.kernel) for own in self._readers]
+        if not self.max_requests:
+            for finder, kernel in zip(self.finders, self._kernels, strict=True):
+                finder.offer_to(kernel)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kernels": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_kernels()
 
     def __repr__(self) -> str:
         steps = "endless" if self.num_steps is None else f"{self.num_steps:,} steps"
@@ -213,10 +228,15 @@ class TokenStream:
                 raise TypeError(f"out must be an earlier Batch, not {type(out).__name__}.")
             if fields is not None and checked_fields(fields) != out.fields:
                 raise ValueError(f"out has the fields {out.fields}, but fields is {fields}.")
-        plan, reader = self.plan(step, rows), self.reader_at(step)
+        numbers = self.schedule.row_numbers(step, rows)
+        index = bisect.bisect_right(self._start_steps, step) - 1
+        reader, num_rows = self._readers[index], len(numbers)
         if out is None:
-            out = empty_batch(len(plan.source), reader.rule.seq_len, checked_fields(fields))
-        reader.read_and_assemble(plan, out, None, DEFAULT_OPTIONS, self.edits(step, rows, plan))
+            out = empty_batch(num_rows, reader.rule.seq_len, checked_fields(fields))
+        outputs = reader.rule.outputs(out, num_rows)
+        if step >= self.changes.start_step or not self._kernels[index].fill(step, numbers, outputs):
+            plan = self.plan(step, rows)
+            reader.read_and_assemble(plan, outputs, DEFAULT_OPTIONS, self.edits(step, rows, plan))
         return out
 
     def state_at(self, step: int) -> dict[str, Any]:
@@ -262,6 +282,10 @@ class TokenStream:
     def reader_at(self, step: int) -> RowReader:
         """For the package's own use: what reads the step's plans."""
         return self._readers[bisect.bisect_right(self._start_steps, step) - 1]
+
+    def kernel_at(self, step: int) -> "kernels.Steps":
+        """For the package's own use: what makes whole steps, if all goes well. It runs no edits."""
+        return self._kernels[bisect.bisect_right(self._start_steps, step) - 1]
 
     @property
     def max_requests(self) -> int:

@@ -12,7 +12,14 @@ pytestmark = pytest.mark.usefixtures("instruction_set")
 both_widths = pytest.mark.parametrize("dtype", [np.uint16, np.uint32])
 
 
-def check(windows, delimiter, opens=False, ignore=False, wanted=OUTPUTS, marks=None):
+def at_a_cache_line(array):
+    block = np.empty(array.nbytes + 64, np.uint8)
+    moved = np.ndarray(array.shape, array.dtype, block, -block.ctypes.data % 64)
+    moved[...] = array
+    return moved
+
+
+def check(windows, delimiter, opens=False, ignore=False, wanted=OUTPUTS, marks=None, is_cold=False):
     """Assemble into every other row, so that a write outside a row shows.
 
     `marks` is the two planes of the rows, and for each row whether its ends count.
@@ -29,12 +36,15 @@ def check(windows, delimiter, opens=False, ignore=False, wanted=OUTPUTS, marks=N
     }
 
     outputs = outputs_for(2 * num_rows + 1, seq_len)
+    if is_cold:  # only fields that start at a cache line are streamed
+        outputs = {name: at_a_cache_line(array) for name, array in outputs.items()}
     rows = int64(range(2 * num_rows - 1, 0, -2))
     assembly = assembly_of(
         2 * num_rows + 1,
         seq_len,
         **{"bos_token_id" if opens else "eot_token_id": delimiter},
         ignore_boundary_targets=ignore,
+        is_cold=is_cold,
         **{name: outputs[name] for name in wanted},
     )
     assembly.fill(rows=rows, tokens=windows.view(np.uint8), marks=marks and marks_of(*marks))
@@ -65,22 +75,24 @@ def test_the_worked_example_holds_for_kernel_and_oracle():
 
 @both_widths
 @given(
-    seq_len=st.integers(1, 300),
+    seq_len=st.integers(1, 300) | st.sampled_from([32, 48, 64, 256]),
+    is_cold=st.booleans(),
     num_rows=st.integers(0, 4),
     density=st.sampled_from([0, 0.01, 0.1, 0.5, 1]),
     opens=st.booleans(),
     ignore=st.booleans(),
     seed=st.integers(0, 2**32),
 )
-def test_fields_equal_the_oracle(dtype, seq_len, num_rows, density, opens, ignore, seed):
+def test_fields_equal_the_oracle(dtype, seq_len, is_cold, num_rows, density, opens, ignore, seed):
     rng = np.random.default_rng(seed)
     top = np.iinfo(dtype).max
     windows = rng.integers(0, top, (num_rows, seq_len + 1), dtype, endpoint=True)
     delimiter = int(rng.choice([0, 7, top // 2 + 1, top]))
     windows[rng.random(windows.shape) < density] = delimiter
-    check(windows, delimiter, opens, ignore)
+    check(windows, delimiter, opens, ignore, is_cold=is_cold)
     ends, no_target = rng.random((2, num_rows, seq_len)) < rng.choice([0, 0.02, 0.5, 1], (2, 1, 1))
-    check(windows, delimiter, opens, ignore, marks=(ends, no_target, rng.random(num_rows) < 0.5))
+    marks = ends, no_target, rng.random(num_rows) < 0.5
+    check(windows, delimiter, opens, ignore, marks=marks, is_cold=is_cold)
 
 
 @both_widths

@@ -37,7 +37,8 @@ KERNELS = [
     "pieces",
     "pcg64_permutation",
     "pcg64_draws",
-    "segment_bounds",
+    "bounds",
+    "steps",
     "fill",
     "read",
     "packed",
@@ -55,11 +56,33 @@ KERNELS = [
 
 def draws(step, rows, start_step, first_sample, batch_size, tree, leaves, **schedule):
     intervals = ((start_step, first_sample, batch_size, tree, leaves),)
-    kernels.Schedule(intervals=intervals, **schedule).draws(step=step, rows=rows)
+    schedule = kernels.Schedule(intervals=intervals, **schedule)
+    schedule.row_numbers(step=step, rows=rows)
+    schedule.draws(step=step, rows=rows)
+
+
+def bounds(marks, seq_len, min_segments, **counted):
+    outputs = kernels.StepOutputs(assembly_of(len(marks), seq_len, marks=marks), **counted)
+    outputs.count()
+    outputs.bounds(min_segments)
+
+
+def steps(reader, first_windows, spans, step, rows, sources, tokens, marks, num_threads, owned):
+    intervals = ((0, 0, 2**20, int64([(-1, -1, 1, 1)]), int64([(0, 7, 2, 2, 1, 0)])),)
+    kernel = kernels.Steps(kernels.Schedule(1, intervals, 3, 2**62), reader)
+    kernel.set_finder((0,), kernels.WindowFinder(first_windows, spans, SEQ_LEN, None, False))
+    assembly = assembly_of(len(rows), SEQ_LEN, **outputs_for(len(rows), SEQ_LEN))
+    outputs = (kernels.StepOutputs(assembly, np.ones(6, np.uint8), 1),) * 2
+    kernel.fill(step, rows, assembly)
+    kernel.read(step, rows, sources, num_threads, outputs, None, None)
+    kernel.read(step, rows, sources, num_threads, None, tokens, marks)
+    kernel.assemble(step, rows, sources, outputs, [(owned, tokens, marks)])
+    kernels.count_sources(sources[0], ("one",))
 
 
 def pieces(sources, numbers, **table):
-    kernels.WindowTable(**table).pieces(sources=sources, numbers=numbers)
+    finder = kernels.WindowFinder(**table, indexes=None, ignore_boundary_targets=False)
+    finder.search(sources=sources, passes=sources, numbers=numbers, marks=None).pieces()
 
 
 def fill(rows, tokens, given_marks, **assembly):
@@ -81,13 +104,14 @@ def indexes_of(table, memory):
     return kernels.Indexes(files=kernels.Files(()), table=table, memories=(memory, memory))
 
 
-def packed(table, memory, groups, seq_len, num_threads, **wanted):
-    groups = kernels.GroupTable(indexes=indexes_of(table, memory), groups=groups, seq_len=seq_len)
-    finished(groups.search(**wanted), num_threads)
+def packed(table, memory, first_rows, groups, seq_len, num_threads, sources, numbers, marks):
+    finder = kernels.GroupFinder(indexes_of(table, memory), first_rows, groups, seq_len)
+    finished(finder.search(sources, sources, numbers, marks), num_threads)
 
 
-def windows(table, memory, num_threads, **wanted):
-    finished(indexes_of(table, memory).windows(**wanted), num_threads)
+def windows(table, memory, num_threads, sources, numbers, marks, **spans):
+    finder = kernels.WindowFinder(indexes=indexes_of(table, memory), **spans)
+    finished(finder.search(sources, sources, numbers, marks), num_threads)
 
 
 def around(table, memory, num_threads, **wanted):
@@ -100,7 +124,8 @@ def passes(bounds, stride, file_starts, seq_len, kept, multiple, num_rows, numbe
     made += [kernels.PackedPass(selection, 1, seq_len, kept, multiple, num_rows, c) for c in (0, 1)]
     for own in made:
         own.rows_of(wanted)
-        kernels.find_in_passes((own,) * len(marks), numbers, seq_len, marks)
+        zeros = np.zeros(len(marks), np.int64)
+        kernels.PassFinder({(0, 0): own}, (), seq_len).search(zeros, zeros, numbers, marks).pieces()
 
 
 def texts(token_starts, text_starts, leads, ids):
@@ -127,6 +152,7 @@ def sound_call(entry):
     functions = {"draws": draws, "pieces": pieces, "fill": fill, "read": partial(read, table)}
     functions |= {"packed": packed, "windows": windows, "around": around}
     functions |= {"passes": passes, "texts": texts, "edit": edit}
+    functions |= {"bounds": bounds, "steps": partial(steps, table)}
 
     def make(name, n=4):
         def zeros(dtype=np.int64):
@@ -176,11 +202,11 @@ def sound_call(entry):
                 "num_steps": 3,
                 "num_samples": 3 * n,
                 "step": 1,
-                "rows": range(n),
+                "rows": rows,
             },
             "pieces": {
                 "first_windows": int64([0, 5, 10]),
-                "spans": int64([(0, 0, 0), (5, 1, 0), (10, 2, 0)]),
+                "spans": int64([(0, 0, 0, 0), (5, 1, 0, 0), (10, 2, 0, 0)]),
                 "seq_len": SEQ_LEN,
                 "sources": rows % 3,
                 "numbers": zeros(),
@@ -194,12 +220,23 @@ def sound_call(entry):
                 "choices": zeros(np.int32),
                 "earlier": zeros(),
             },
-            "segment_bounds": {
+            "bounds": {
                 "marks": marks,
                 "seq_len": SEQ_LEN,
                 "columns": np.ones(6, np.uint8),
                 "micro_batch_size": 1,
                 "min_segments": 5,
+            },
+            "steps": {
+                "first_windows": int64([0, 2]),
+                "spans": int64([(0, 0, 0, 0), (1, 0, 50, 0)]),
+                "step": 1,
+                "rows": rows,
+                "owned": rows.copy(),
+                "sources": np.zeros((2, n), np.int64),
+                "tokens": np.zeros((2 * n, SEQ_LEN + 1), np.uint16).view(np.uint8),
+                "marks": np.zeros((2 * n, 13), np.uint8),
+                "num_threads": 2,
             },
             "packed": {
                 **indexes,
@@ -208,13 +245,17 @@ def sound_call(entry):
                     + [(7 + i, 1, 1, 0, 300, 1, 0, kept, 1) for i, kept in enumerate((999, 43, 0))]
                 ),
                 "seq_len": SEQ_LEN,
-                "rows": rows % 10,
+                "first_rows": int64([0, 7]),
+                "sources": zeros(),
+                "numbers": rows % 10,
                 "marks": marks,
             },
             "windows": {
                 **indexes,
-                "places": rows % 2,
-                "offsets": rows % 200,
+                "first_windows": int64([0, 5]),
+                "spans": int64([(0, 0, 0, 0), (5, 1, 9, 1)]),
+                "sources": rows % 2,
+                "numbers": rows % 5,
                 "seq_len": SEQ_LEN,
                 "ignore_boundary_targets": True,
                 "marks": marks,
@@ -426,7 +467,7 @@ def test_an_unsound_tree_is_refused(sound_call, name, root):
         function(**arguments)
 
 
-@pytest.mark.parametrize("name", ["draws", "pieces", "segment_bounds", "fill", "read"])
+@pytest.mark.parametrize("name", ["draws", "pieces", "bounds", "fill", "read"])
 def test_a_kernel_lets_go_of_its_arrays_also_when_it_refuses_one(sound_call, name):
     function, arguments = sound_call(name)
     keys = arrays_in(arguments)
@@ -461,7 +502,7 @@ def test_an_unknown_instruction_set_is_refused():
 def test_objects_that_hold_pointers_are_not_pickled(entry):
     intervals = ((0, 0, 1, int64([[0] * 4]), int64([[0] * 6])),)
     schedule = kernels.Schedule(rows_key=0, intervals=intervals, num_steps=1, num_samples=1)
-    table = kernels.WindowTable(first_windows=int64([0]), spans=int64([[0, 0, 0]]), seq_len=1)
+    table = kernels.WindowFinder(int64([0]), int64([[0, 0, 0, 0]]), 1, None, False)
     indexes = indexes_of(int64([(-1, 0, 0, 9, 0, -1, 0)]), int64([]))
     for holder in (assembly_of(1, 1), schedule, table, table_of([entry]), indexes):
         with pytest.raises(TypeError):

@@ -62,12 +62,11 @@ def test_rows_are_drawn_and_their_windows_found_as_the_oracles_say(
         num_steps=3,
         num_samples=first_sample + num_samples,
     )
-    windows = kernels.WindowTable(
-        first_windows=int64(first_windows), spans=int64(spans), seq_len=SEQ_LEN
-    )
-    source, pass_index, number = np.array(schedule.draws(step=2, rows=rows))
+    spans = np.column_stack([int64(spans), [-1] * len(spans)])
+    windows = kernels.WindowFinder(int64(first_windows), spans, SEQ_LEN, None, False)
+    source, pass_index, number = draws = np.array(schedule.draws(step=2, rows=int64(rows)))
     is_drawn = source >= 0
-    row, file, offset, length = windows.pieces(sources=source[is_drawn], numbers=number[is_drawn])
+    row, file, offset, length, _ = windows.search(*draws[:, is_drawn].copy(), None).pieces()
     places = np.array([source, number, number, pass_index])  # -1 throughout where nothing is drawn
     places[1:3, is_drawn] = file, offset
     assert places.T.tolist() == [plainly(row) for row in rows]
@@ -84,15 +83,14 @@ def schedule():
 @pytest.mark.parametrize("rows", [slice(2, 8), range(3), range(5, 2), slice(8, 8, 1)])
 def test_a_run_of_rows_is_the_list_of_them(schedule, rows):
     listed = list(range(8)[rows.start : rows.stop])
-    assert schedule.draws(4, rows) == schedule.draws(4, listed)
-    assert schedule.draws(4, rows)[2].tolist() == [
-        schedule.draws(4, None)[2][row] for row in listed
-    ]
+    assert schedule.row_numbers(4, rows).tolist() == listed
+    assert schedule.row_numbers(4, listed).tolist() == listed
+    assert schedule.row_numbers(4, None).tolist() == [*range(8)]
 
 
 def test_what_is_unusual_or_out_of_range_is_left_to_the_caller(schedule):
     for step in (-1, 5, 2**64, True, 1.0, np.int64(1), None):
-        assert schedule.draws(step, None) is None
+        assert schedule.row_numbers(step, None) is None
     runs = [
         slice(0, 9),
         slice(-1, 3),
@@ -102,4 +100,4 @@ def test_what_is_unusual_or_out_of_range_is_left_to_the_caller(schedule):
         range(2**70),
     ]
     for rows in (*runs, [8], [-1], [True], [1.0], [2**64], (1,), int64([1]), 1):
-        assert schedule.draws(0, rows) is None
+        assert schedule.row_numbers(0, rows) is None

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from pipeline_data._native import kernels
 
-from .support import marks_of
+from .support import assembly_of, marks_of
 
 
 @given(
@@ -20,13 +20,11 @@ def test_bounds_and_tallies_are_those_of_the_bits(seq_len, size, num_micros, den
     # Bits after a row's last position are set too, and must have no effect.
     ends, no_target = rng.random((2, num_micros * size, 8 * -(-seq_len // 8))) < density
     is_counted = rng.random(seq_len) < 0.5
-    arguments = {
-        "marks": marks_of(ends, no_target),
-        "seq_len": seq_len,
-        "columns": np.packbits(is_counted, bitorder="little"),
-        "micro_batch_size": size,
-    }
-    facts, padded = kernels.segment_bounds(**arguments, min_segments=room)
+    marks, columns = marks_of(ends, no_target), np.packbits(is_counted, bitorder="little")
+    assembly = assembly_of(len(marks), seq_len, marks=marks)
+    outputs = kernels.StepOutputs(assembly=assembly, columns=columns, micro_batch_size=size)
+    outputs.count()
+    facts, padded = outputs.bounds(min_segments=room)
 
     expected_facts, expected_bounds = [], []
     planes = (plane[:, :seq_len].reshape(num_micros, size, seq_len) for plane in (ends, no_target))

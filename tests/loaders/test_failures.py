@@ -238,7 +238,7 @@ def lose_rank_1(stream, how, prefetch, timeout):
         return None
     with pytest.raises(ExchangeError) as error:
         steps_of(loader, loop=loop)
-    assert 3 <= loader.stats["steps"] <= 3 + prefetch
+    assert 3 <= loader.stats["steps"] <= 3 + 2 * prefetch  # by then a round has two steps
     if how == "break":
         dist.barrier()
     return str(error.value)

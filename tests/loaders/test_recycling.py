@@ -2,46 +2,38 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline_data.batch.fields import empty_batch
-from pipeline_data.loaders.pipeline.step_batch import BlockPool
+from pipeline_data import PipelineLoader
+from tests.loaders.expected import assert_is_share
 
 
-def fresh(num_bytes):
-    return np.empty(num_bytes, np.uint8)
+def address_of(batch):
+    return batch.targets.data_ptr()
 
 
 @pytest.mark.parametrize(
     "keep",
     [
-        lambda array: array,
-        lambda array: array[1:].view(np.uint8).T,
-        lambda array: array.data,
-        lambda array: torch.from_numpy(array)[1:].detach(),
-        lambda array: torch.from_numpy(array).untyped_storage(),
+        lambda tensor: tensor,
+        lambda tensor: tensor[1:].detach(),
+        lambda tensor: tensor.untyped_storage(),
+        lambda tensor: tensor.numpy()[1:].view(np.uint8).T,
+        lambda tensor: tensor.numpy().data,
+        torch.utils.dlpack.to_dlpack,
     ],
-    ids=["array", "view", "memoryview", "tensor", "storage"],
+    ids=["tensor", "view", "storage", "array", "memoryview", "capsule"],
 )
-def test_memory_is_lent_again_only_when_nothing_refers_to_it(keep):
-    pool = BlockPool(4, fresh)
-
-    def targets():
-        return empty_batch(2, 8, ("input_ids", "targets"), pool.take).targets
-
-    first = targets()
-    address, kept = first.ctypes.data, keep(first)
+def test_memory_is_used_again_only_when_nothing_refers_to_it(stream, keep):
+    batches = iter(PipelineLoader(stream, micro_batch_size=2, prefetch=0, start_step=3))
+    first = next(batches)
+    address, kept = address_of(first), keep(first.targets)
     del first
-    second = targets()
-    assert second.ctypes.data != address
+    assert address not in [address_of(next(batches)) for _ in range(6)]
     del kept
-    assert targets().ctypes.data == address
+    assert address in [address_of(next(batches)) for _ in range(6)]
 
 
-def test_a_block_has_the_size_asked_for_whatever_is_spare():
-    pool = BlockPool(4, fresh)
-    assert [len(pool.take(size)) for size in (8, 64, 64, 8)] == [8, 64, 64, 8]
-
-
-def test_a_block_outlives_its_pool():
-    block = BlockPool(4, fresh).take(2**20)
-    block[:] = 7
-    assert not np.shares_memory(block, np.zeros(2**20, np.uint8)) and (block == 7).all()
+def test_batches_that_are_kept_stay_right_and_outlive_their_loader(stream):
+    with PipelineLoader(stream, micro_batch_size=2, end_step=200) as loader:
+        kept = [batch for batch in loader if batch.step % 7 < 2]
+    for batch in kept:
+        assert_is_share(batch, loader)

@@ -65,7 +65,8 @@ def _from_rows(stream: TokenStream, source: int, step: int, numbers: Numbers) ->
         max([step, *(c.start_step for c in changes)]), draws, plan, options
     )
     batch = empty_batch(len(numbers), finder.seq_len, ("targets",))
-    stream.reader_at(step).read_and_assemble(plan, batch, None, options, edits)
+    reader = stream.reader_at(step)
+    reader.read_and_assemble(plan, reader.rule.outputs(batch, len(plan.source)), options, edits)
     size = len(numbers) * finder.seq_len
     return {
         "targets": float(np.mean(batch.targets != IGNORED_TARGET)),

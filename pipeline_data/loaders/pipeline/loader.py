@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +20,8 @@ from ...ranks.topology import Topology
 from ...tokens.stream import TokenStream
 from ..loop import Loader, Loop, Stage
 from ..run import Loaded
-from .shares import checked_layout, column_share
-from .step_batch import StepBatch, StepBatchMaker
+from .shares import StepShape, checked_layout, column_share
+from .step_batch import StepBatch
 from .step_reader import StepReader
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,8 @@ class PipelineLoader(Loader):
             has one more entry than that, and `max_seqlen` is always `seq_len`.
         balance: Deal each step's rows to the DP ranks by their cost of attention, so that no rank
             keeps the others waiting. The step has the same rows either way.
-        prefetch: The steps made ahead in a background thread. With 0 there is no thread.
+        prefetch: The rounds made ahead in a background thread. A round is one step, or up to 16 if
+            all rounds then have at most 4 Mi tokens. With 0 there is no thread.
         read_threads: The reads in flight at once.
         start_step, end_step: The steps, as in `range`. By default all of the stream's.
         timeout: The seconds to wait for a batch or for other ranks, before an `ExchangeError`.
@@ -135,23 +136,26 @@ class PipelineLoader(Loader):
             end_step = _checks.integer("end_step", end_step, self.start_step)
         self.end_step = end_step
         context_layout = checked_layout(context_layout, settings.topology.cp_size)
+        self._shape_of = partial(
+            _shape,
+            settings.topology,
+            context_layout,
+            checked_fields(fields),
+            self.micro_batch_size,
+            max_segments,
+        )
         self._reader = StepReader(
             stream,
             settings,
             self.micro_batch_size,
-            cache(
-                partial(
-                    _maker, settings.topology, context_layout, self.micro_batch_size, max_segments
-                )
-            ),
-            checked_fields(fields),
+            self._shape_of,
             _checks.integer("read_threads", read_threads, 1, _MOST_READ_THREADS),
             self.balance,
         )
         # Only the last step's sizes are checked now. A state that is loaded later may skip earlier
         # ones, which are then free not to fit this layout.
         last_step = max(0, min(self.end_step or _checks.INT64_MAX, stream.schedule.end_step) - 1)
-        self._reader.maker_for(stream.finder_at(last_step).seq_len)
+        self._shape_of(0, stream.finder_at(last_step).seq_len)
         dealt_by = stream.prepare_costs(last_step) if self.balance else None
         self._iteration = Iteration(Mode.STEPS)  # the only one that may take steps
         # The ranks meet before any check that depends on the files. A rank that failed such a
@@ -324,18 +328,18 @@ class PipelineLoader(Loader):
         claims: dict[str, str] = {}
         for step in self._changes(left) + self._changes(again):
             self._reader.row_share(self.stream.batch_size(step))
-            self._reader.maker_for(self.stream.seq_len_at(step))
+            self._shape_of(0, self.stream.seq_len_at(step))
             if self.balance:
                 digest = self.stream.prepare_costs(step)
                 if digest not in claims.values():
                     claims[f"the ends to balance by from step {step:,} on"] = digest
             if isinstance(iteration.per_step, int):
                 self._check_per_step(step, iteration.per_step)
-        steps: Iterable[int] = left
+        steps: Iterable[range] = [left]
         if again:
             if not left:
                 self._loop.move(Stage.IDLE, self.start_step)
-            steps = itertools.chain(left, itertools.chain.from_iterable(itertools.repeat(again)))
+            steps = itertools.chain([left], itertools.repeat(again))
         serves = iteration.mode is Mode.SERVING
         load = self._reader.served_steps if serves else self._reader.steps
         run = partial(load, steps, self._loop.side_stream)
@@ -380,11 +384,19 @@ class PipelineLoader(Loader):
         }
 
 
-def _maker(
-    topology: Topology, layout: str, micro_batch_size: int, max_segments: int | None, seq_len: int
-) -> StepBatchMaker:
+def _shape(
+    topology: Topology,
+    layout: str,
+    fields: tuple[str, ...],
+    micro_batch_size: int,
+    max_segments: int | None,
+    num_rows: int,
+    seq_len: int,
+) -> StepShape:
+    """It raises if rows of this length do not suit the loader's arguments."""
+    _checks.integer("micro_batch_size", micro_batch_size, 1, (2**31 - 1) // seq_len)  # cu_seqlens
     columns = column_share(layout, seq_len, topology)
-    return StepBatchMaker(seq_len, micro_batch_size, columns, max_segments)
+    return StepShape(num_rows, seq_len, columns, fields, micro_batch_size, max_segments)
 
 
 class _Calls(map):  # type: ignore[type-arg]

@@ -13,15 +13,26 @@ from ...ranks.settings import Settings
 from ...ranks.topology import Topology
 
 
+class StepShape(NamedTuple):
+    """Of what one rank gets in a step."""
+
+    num_rows: int
+    seq_len: int
+    columns: list[slice]  # the parts of each row that this CP rank keeps
+    fields: tuple[str, ...]
+    micro_batch_size: int
+    max_segments: int | None
+
+
 class RowShare(NamedTuple):
     """One DP rank's rows of a global batch."""
 
     rows: NDArray[np.int64]  # of the global batch, micro-batch after micro-batch
     owned: list[NDArray[np.int64]]  # for each PP rank, the indices into `rows` that it reads
-    own_rows: list[int]  # the rows that this PP rank reads
+    own_rows: NDArray[np.int64]  # the rows that this PP rank reads
 
     def with_rows(self, rows: NDArray[np.int64], pp_rank: int) -> "RowShare":
-        return RowShare(rows, self.owned, rows[self.owned[pp_rank]].tolist())
+        return RowShare(rows, self.owned, rows[self.owned[pp_rank]])
 
 
 def row_share(settings: Settings, batch_size: int, micro_batch_size: int) -> RowShare:
@@ -34,7 +45,7 @@ def row_share(settings: Settings, batch_size: int, micro_batch_size: int) -> Row
         indices[settings.micros_of(pp_rank, num_micros)].ravel()
         for pp_rank in range(topology.pp_size)
     ]
-    return RowShare(rows, owned, []).with_rows(rows, topology.pp_rank)
+    return RowShare(rows, owned, rows).with_rows(rows, topology.pp_rank)
 
 
 def checked_layout(layout: str | None, cp_size: int) -> str:

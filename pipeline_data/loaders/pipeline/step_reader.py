@@ -1,46 +1,55 @@
-"""Takes one rank's share of a step down the whole path: plan, read, exchange and assemble."""
+"""Takes one rank's share of the steps down the whole path: plan, read, exchange and assemble.
 
-import threading
-from collections import Counter, deque
+It works in rounds. A round of local rows is one native call for several steps, because each time
+that this thread takes the GIL, the trainer's stands still. The kernel stops before a step that it
+cannot make. That step, and any with remote files or transforms, is a round of its own, which
+Python takes from one kernel to the next. So an error comes at its own step.
+"""
+
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..._devices import SideStream
-from ...batch.assembly import Bytes, CompactRows, assemble
-from ...batch.fields import empty_batch
-from ...batch.reader import Edits
+from ..._native import kernels
+from ...batch.assembly import Bytes, CompactRows
 from ...errors import TokenFileError
 from ...order import balance
-from ...order.schedule import Numbers
 from ...ranks.exchange import Exchange
 from ...ranks.settings import Settings
-from ...rows.plan import Plan, marks_bytes
-from ...storage.ranges import ReadOptions, cancel
+from ...storage.ranges import ReadOptions
 from ...tokens.stream import TokenStream
 from ..run import Loaded, Steps
-from .shares import RowShare, row_share
-from .step_batch import BlockPool, StepBatchMaker
+from .look_ahead import Begun, look_ahead
+from .shares import RowShare, StepShape, row_share
+from .slots import Slot, Slots
 
-_STEPS_AHEAD = range(4, 33)
-_MOST_BYTES_AHEAD = 2**28
-_PIECE_BYTES, _REQUEST_BYTES = 256, 4096  # what Python takes to keep track of one
+_TOKENS_AHEAD = 2**22  # in all prefetched rounds, unless each is only one step: 117 MB of fields
+_MOST_STEPS_A_ROUND = 16
+# Rounds grow by one step for every so many, so that a slow disk keeps up while they do.
+_STEPS_TO_GROW = 4
+_NOTHING = np.empty(0, np.uint8)
 
 
-class Begun(NamedTuple):
-    """A step whose rows are dealt and planned, and whose remote pieces have been asked for."""
+@dataclass(slots=True)
+class Round:
+    steps: range  # whoever makes it cuts off those that it has not made
+    wait_until_begun: Callable[[], Begun] | None = None  # with remote files
+
+
+class Reading(NamedTuple):
+    """What this rank has read of a round."""
 
     share: RowShare
-    plan: Plan  # of the rows that this rank reads
-    options: ReadOptions
-    counts: Counter[str]
-    edits: Edits
-    index_bytes: int  # that were fetched to plan it
+    sources: NDArray[np.int64]  # [steps, rows]
+    counts: list[dict[str, int]]  # for each step that it has read
+    compact: Bytes  # empty if it has read into slots
 
 
 @dataclass
@@ -48,14 +57,13 @@ class StepReader:
     stream: TokenStream
     settings: Settings
     micro_batch_size: int
-    maker_for: Callable[[int], StepBatchMaker]  # from `seq_len`
-    fields: tuple[str, ...]
+    shape_of: Callable[[int, int], StepShape]  # from this rank's number of rows and `seq_len`
     read_threads: int
     balances: bool
     _shares: dict[int, RowShare] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._sample_counters = [f"samples/{name}" for name in self.stream.num_windows]
+        self._sample_counters = tuple(f"samples/{name}" for name in self.stream.num_windows)
 
     @property
     def counters(self) -> list[str]:
@@ -71,54 +79,163 @@ class StepReader:
         return self._shares[batch_size]
 
     def steps(
-        self, steps: Iterable[int], side_stream: SideStream, exchange: Exchange | None
+        self, ranges: Iterable[range], side_stream: SideStream, exchange: Exchange | None
     ) -> Steps:
-        blocks = BlockPool(self.settings.prefetch + 4, side_stream.host_memory)
-        for step, begin in self._beginnings(steps):
-            yield self._load(step, begin, side_stream, exchange, blocks)
+        timeline, alike, pool = self.stream.schedule.timeline, range(0), None
+        for round_ in self._rounds(ranges):
+            if (first := round_.steps.start) not in alike or not pool:
+                alike, pool = timeline.steps_like(first), self._pool_for(first, side_stream, pool)
+            slots = pool.take(len(round_.steps))
+            if exchange is None:
+                share, sources, counts, _ = self._read(round_, slots)
+            else:
+                share, sources, counts = self._exchange(round_, exchange, slots)
+            last, names = round_.steps[-1], self._sample_counters
+            for step, slot, drawn, own in zip(round_.steps, slots, sources, counts, strict=False):
+                made = slot.batch(step, share.rows, drawn)
+                yield Loaded(*made, own | kernels.count_sources(drawn, names), None, step == last)
+                del made  # so that its slot is free once the trainer drops it
 
-    def served_steps(self, steps: Iterable[int], _: SideStream, exchange: Exchange | None) -> Steps:
+    def served_steps(
+        self, ranges: Iterable[range], _: SideStream, exchange: Exchange | None
+    ) -> Steps:
         """Only read and send. Without an exchange no one needs this rank."""
         if exchange is None:
             return
-        for step, begin in self._beginnings(steps):
-            self._read_and_send(step, begin, exchange)
+        for round_ in self._rounds(ranges):
+            self._read_and_send(round_, exchange)
             yield Loaded(None, [], {})
 
-    def _beginnings(self, steps: Iterable[int]) -> Iterator[tuple[int, Callable[[], Begun]]]:
-        if not (max_requests := self.stream.max_requests):
-            return ((step, partial(self._begin, step)) for step in steps)
-        return _look_ahead(steps, self._begin, partial(self._steps_ahead, max_requests))
+    def _rounds(self, ranges: Iterable[range]) -> Iterator[Round]:
+        stream = self.stream
+        if max_requests := stream.max_requests:
+            steps = itertools.chain.from_iterable(ranges)
+            for step, wait in look_ahead(steps, self._begin, stream.token_files, max_requests):
+                yield Round(range(step, step + 1), wait)
+            return
+        streak = 0  # the steps since a round was last cut short
+        for left in ranges:
+            while left:
+                stop, most = self._alike(left)
+                while left.start < stop:
+                    size = min(1 + streak // _STEPS_TO_GROW, most, stop - left.start)
+                    yield (round_ := Round(left[:size]))
+                    streak = streak + size if len(round_.steps) == size else 0
+                    left = range(round_.steps.stop, left.stop)
 
-    def _steps_ahead(self, max_requests: int, begun: Begun) -> int:
-        """Enough steps like this one to keep twice as many requests waiting as may be in flight."""
-        num_requests = max(1, len(begun.options.requests or ()))
-        wanted = min(max(2 * max_requests // num_requests + 1, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
-        held = _PIECE_BYTES * len(begun.plan.row) + _REQUEST_BYTES * num_requests
-        held += self.stream.token_files.stored_bytes(begun.plan) + begun.index_bytes
-        return min(wanted, max(2, _MOST_BYTES_AHEAD // held))
+    def _alike(self, steps: range) -> tuple[int, int]:
+        """Where those end that can share a round with the first, and how many a round may have."""
+        stream, first = self.stream, steps.start
+        stop = min(steps.stop, stream.schedule.timeline.steps_like(first).stop)
+        # With less than a round in stock, the trainer would wait while the next is read.
+        if self.balances or first >= stream.changes.start_step or self.settings.prefetch < 2:
+            return stop, 1
+        return min(stop, stream.changes.start_step), self._most_steps(first)
 
-    def _begin(self, step: int) -> Begun:
-        stream, counts = self.stream, Counter[str]()
-        share = self.row_share(stream.batch_size(step))
+    def _most_steps(self, step: int) -> int:
+        rows = self.stream.batch_size(step) // self.settings.topology.dp_size
+        tokens = max(1, self.settings.prefetch) * rows * self.stream.seq_len_at(step)
+        return min(max(1, _TOKENS_AHEAD // tokens), _MOST_STEPS_A_ROUND)
+
+    def _pool_for(self, step: int, side_stream: SideStream, old: Slots | None) -> Slots:
+        rule = self.stream.reader_at(step).rule
+        shape = self.shape_of(len(self.row_share(self.stream.batch_size(step)).rows), rule.seq_len)
+        size = (self.settings.prefetch + 1) * self._most_steps(step) + 3
+        return old if old and old.shape == shape else Slots(shape, rule, side_stream, size)
+
+    def _exchange(
+        self, round_: Round, exchange: Exchange, slots: list[Slot]
+    ) -> tuple[RowShare, NDArray[np.int64], list[dict[str, int]]]:
+        (share, _, counts, _), received = self._read_and_send(round_, exchange)
+        steps = round_.steps
+        reader, kernel = self.stream.reader_at(steps.start), self.stream.kernel_at(steps.start)
+        layout = reader.rule.seq_len, reader.files.width
+        parts = [
+            (rows, *CompactRows.from_bytes(data, num_steps * len(rows), *layout))
+            for rows, data, num_steps in zip(share.owned, received, exchange.num_steps, strict=True)
+        ]
+        sources = np.empty((len(steps), len(share.rows)), np.int64)
+        outputs = tuple([slot.outputs for slot in slots[: len(steps)]])
+        kernel.assemble(steps.start, share.rows, sources, outputs, parts)
+        return share, sources, [own | exchange.traffic for own in counts]
+
+    def _read_and_send(self, round_: Round, exchange: Exchange) -> tuple[Reading, list[Bytes]]:
+        """It also returns the compact rows of every PP rank."""
+        step = round_.steps.start
+        with exchange.reporting_errors(step, of_token_files=True):
+            reading = self._read(round_, None)
+        parts = [reading.compact] * len(reading.share.owned)
+        received = exchange.send_and_receive(step, parts, len(round_.steps)) or []
+        round_.steps = round_.steps[: min(exchange.num_steps)]
+        return reading, received
+
+    def _read(self, round_: Round, slots: list[Slot] | None) -> Reading:
+        """Into `slots`, or without them into compact rows."""
+        step = round_.steps.start
+        try:
+            if round_.wait_until_begun:
+                reading = self._read_in_python(step, round_.wait_until_begun(), slots)
+            else:
+                dealt = self._deal(step)
+                reading = self._read_natively(round_.steps, *dealt, slots) or self._read_in_python(
+                    step, self._begin(step, dealt), slots
+                )
+        except TokenFileError as error:
+            topology = self.settings.topology
+            reader = f"PP rank {topology.pp_rank} of DP rank {topology.dp_rank}"
+            raise TokenFileError(f"{reader} could not read step {step:,}. {error}") from None
+        round_.steps = round_.steps[: len(reading.counts)]
+        return reading
+
+    def _read_natively(
+        self, steps: range, share: RowShare, counts: dict[str, int], slots: list[Slot] | None
+    ) -> Reading | None:
+        if steps.start >= self.stream.changes.start_step:
+            return None
+        kernel, rows = self.stream.kernel_at(steps.start), share.own_rows
+        sources = np.empty((len(steps), len(rows)), np.int64)
+        read = partial(kernel.read, steps.start, rows, sources, self.read_threads)
+        if slots:
+            sizes, data = read(tuple([slot.outputs for slot in slots]), None, None), _NOTHING
+        else:
+            reader = self.stream.reader_at(steps.start)
+            layout = sources.size, reader.rule.seq_len, reader.files.width
+            data = CompactRows.room(*layout, kernel.needs_marks)
+            compact = CompactRows.from_bytes(data, *layout)
+            if len(sizes := read(None, *compact)) < len(steps):
+                data = compact.first(len(sizes) * len(rows)).to_bytes()
+        if not sizes:
+            return None
+        return Reading(share, sources, [counts | {"bytes_read": size} for size in sizes], data)
+
+    def _read_in_python(self, step: int, begun: Begun, slots: list[Slot] | None) -> Reading:
+        share, plan, options, counts, edits, _ = begun
+        reader, data = self.stream.reader_at(step), _NOTHING
+        if slots:
+            reader.read_and_assemble(plan, slots[0].outputs.assembly, options, edits)
+            slots[0].outputs.count()
+        else:
+            data = reader.read(plan, options, edits).to_bytes()
+        totals = {**counts, "bytes_read": reader.files.stored_bytes(plan)}
+        return Reading(share, np.array([plan.source], np.int64), [totals], data)
+
+    def _begin(self, step: int, dealt: tuple[RowShare, dict[str, int]] | None = None) -> Begun:
+        stream, (share, dealing_counts) = self.stream, dealt or self._deal(step)
+        counts, rows = Counter(dealing_counts), share.own_rows.tolist()
         options = ReadOptions(self.read_threads, counts)
-        if self.balances:
-            share = self._balanced(share, stream.costs(step, options), counts)
-        plan = stream.plan(step, share.own_rows, options)
+        plan = stream.plan(step, rows, options)
         index_bytes = counts["bytes_fetched"]
         requests = stream.token_files.request(plan, counts)
-        edits = stream.edits(step, share.own_rows, plan, options)
-        return Begun(
-            share,
-            plan,
-            ReadOptions(self.read_threads, counts, requests),
-            counts,
-            edits,
-            index_bytes,
-        )
+        edits = stream.edits(step, rows, plan, options)
+        return Begun(share, plan, options._replace(requests=requests), counts, edits, index_bytes)
 
-    def _balanced(self, share: RowShare, costs: balance.Costs, counts: Counter[str]) -> RowShare:
-        topology = self.settings.topology
+    def _deal(self, step: int) -> tuple[RowShare, dict[str, int]]:
+        """This rank's rows, and what finding them adds to the statistics."""
+        share = self.row_share(self.stream.batch_size(step))
+        if not self.balances:
+            return share, {}
+        topology, counts = self.settings.topology, Counter[str]()
+        costs = self.stream.costs(step, ReadOptions(self.read_threads, counts))
         rows_by_rank = balance.deal(costs, topology.dp_size)
         plain = balance.in_plain_order(len(costs), topology.dp_size, self.micro_batch_size)
         counts["cost"] = int(costs.sum())
@@ -126,102 +243,4 @@ class StepReader:
         counts["slowest_cost_without_balance"] = balance.slowest(costs, plain)
         rows = rows_by_rank[topology.dp_rank]
         rows = balance.for_pipeline(rows, costs, self.micro_batch_size, topology.pp_size)
-        return share.with_rows(rows, topology.pp_rank)
-
-    def _load(
-        self,
-        step: int,
-        begin: Callable[[], Begun],
-        side_stream: SideStream,
-        exchange: Exchange | None,
-        blocks: BlockPool,
-    ) -> Loaded:
-        schedule, reader = self.stream.schedule, self.stream.reader_at(step)
-        seq_len = reader.rule.seq_len
-        num_rows = schedule.batch_size(step) // self.settings.topology.dp_size
-        batch = empty_batch(num_rows, seq_len, self.fields, blocks.take)
-        marks = np.empty((num_rows, marks_bytes(seq_len)), np.uint8)
-        if exchange is None:
-            with self._naming_this_rank(step):
-                share, plan, options, counts, edits, _ = begin()
-                reader.read_and_assemble(plan, batch, marks, options, edits)
-            sources = plan.source
-        else:
-            (share, plan, _, counts, *_), received = self._read_and_send(step, begin, exchange)
-            compact = [
-                (rows, CompactRows.from_bytes(data, len(rows), seq_len, reader.files.width))
-                for rows, data in zip(share.owned, received, strict=True)
-            ]
-            assemble(reader.rule, compact, batch, marks)
-            sources, _, _ = schedule.draws(step, share.rows.tolist())
-            counts.update(exchange.traffic)
-        totals = {**counts, "bytes_read": reader.files.stored_bytes(plan), **self._samples(sources)}
-        maker = self.maker_for(seq_len)
-        return Loaded(*maker.make(step, share.rows, batch, marks, sources, side_stream), totals)
-
-    def _read_and_send(
-        self, step: int, begin: Callable[[], Begun], exchange: Exchange
-    ) -> tuple[Begun, list[Bytes]]:
-        """It also returns the compact rows of every PP rank."""
-        with exchange.reporting_errors(step, of_token_files=True), self._naming_this_rank(step):
-            begun = begin()
-            compact = self.stream.reader_at(step).read(begun.plan, begun.options, begun.edits)
-            own = compact.to_bytes()
-        return begun, exchange.send_and_receive(step, [own] * len(begun.share.owned)) or []
-
-    def _samples(self, sources: Numbers) -> dict[str, int]:
-        drawn = Counter(sources.tolist())
-        return {self._sample_counters[source]: n for source, n in drawn.items() if source >= 0}
-
-    @contextmanager
-    def _naming_this_rank(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except TokenFileError as error:
-            topology = self.settings.topology
-            reader = f"PP rank {topology.pp_rank} of DP rank {topology.dp_rank}"
-            raise TokenFileError(f"{reader} could not read step {step:,}. {error}") from None
-
-
-def _look_ahead(
-    steps: Iterable[int],
-    begin: Callable[[int], Begun],
-    depth_after: Callable[[Begun], int],
-) -> Iterator[tuple[int, Callable[[], Begun]]]:
-    """Each step, with a function that waits for its `begin`. Several steps run at once.
-
-    Each has a thread, because finding packed rows takes a few requests one after the other.
-    The first step runs alone, so that no other's requests come before its own. From then on,
-    `depth_after` the latest that has been handed out says how many do.
-    """
-    waiting: deque[tuple[int, Future[Begun]]] = deque()
-    depth = 1
-    try:
-        for step in steps:
-            future = Future[Begun]()
-            waiting.append((step, future))
-            name = "pipeline_data look-ahead"
-            threading.Thread(
-                target=_run, args=(begin, step, future), name=name, daemon=True
-            ).start()
-            while len(waiting) >= depth:
-                yield waiting[0][0], waiting[0][1].result
-                depth = depth_after(waiting.popleft()[1].result())
-        while waiting:
-            yield waiting[0][0], waiting[0][1].result
-            waiting.popleft()
-    finally:
-        for _, future in waiting:
-            future.add_done_callback(_abandon)
-
-
-def _abandon(future: Future[Begun]) -> None:
-    if not future.exception():
-        cancel(future.result().options.requests)
-
-
-def _run(begin: Callable[[int], Begun], step: int, future: Future[Begun]) -> None:
-    try:
-        future.set_result(begin(step))
-    except BaseException as error:
-        future.set_exception(error)
+        return share.with_rows(rows, topology.pp_rank), dict(counts)
