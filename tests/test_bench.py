@@ -97,7 +97,14 @@ def test_a_quick_run_has_every_group_leaves_no_file_and_renews_the_page(tmp_path
     assert not list(tmp_path.iterdir())
     report = Report.from_json(json.loads(result.stdout))
     text = as_markdown(report)
-    for words in ("Warm", "ReadOnceDataset", "2 ms a read", "First batch", "Samplers", "PP 2"):
+    for words in (
+        "Windows, 16 rows",
+        "ReadOnceDataset",
+        "2 ms a read",
+        "First batch",
+        "Samplers",
+        "PP 2",
+    ):
         assert words in text
     assert "Tokenizing" in text and "megatron-core need --peers" in text
     assert ("Cold, " in text) != ("The cold cases" in text)  # tmpfs has no cold
@@ -107,4 +114,4 @@ def test_a_quick_run_has_every_group_leaves_no_file_and_renews_the_page(tmp_path
     page.renew(copy, report)
     assert copy.read_text().endswith(as_markdown(report, with_targets=False) + "\n")
     assert copy.read_text().count("### Ratios") == 1 and "at least" not in copy.read_text()
-    assert "Warm, 8 rows a call" in copy.with_suffix(".svg").read_text()
+    assert "Windows, 128 rows a step" in copy.with_suffix(".svg").read_text()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline_data import Batch
+from pipeline_data._native import kernels
 from pipeline_data.batch.fields import empty_batch
 
 from .checks import require
@@ -19,7 +20,6 @@ from .corpus import EOT, SEQ_LEN
 NUMPY = "NumPy"
 TUNED_NUMPY = "NumPy, tuned"
 LIMIT = "limit"
-LIMIT_IN_C = "limit, its loop in C"
 
 
 class NumPyRows(Contender):
@@ -79,49 +79,56 @@ class _Job(ctypes.Structure):
         ("num_rows", ctypes.c_int64),
         ("window", ctypes.c_void_p),
         ("window_bytes", ctypes.c_int64),
-        ("mask_bytes", ctypes.c_int64),
         ("num_fields", ctypes.c_int64),
         ("fields", ctypes.c_void_p * 4),
         ("row_bytes", ctypes.c_int64 * 4),
+        ("num_blocks", ctypes.c_int64),
+        ("streams", ctypes.c_int64),
         ("hints", ctypes.c_int64),
         ("num_threads", ctypes.c_int64),
+        ("num_calls", ctypes.c_int64),
     )
 
 
 class Limit(Contender):
-    """limit.c, with every file open and every buffer aligned. It also reads any masks."""
+    """limit.c, with every file open and every buffer aligned. Python calls it for each batch."""
 
-    name = LIMIT
+    name, num_blocks = LIMIT, 1
 
-    def __init__(self, work: Work, library: Path, *, hints: bool = False, threads: int = 1) -> None:
+    def __init__(
+        self,
+        work: Work,
+        library: Path,
+        *,
+        streams: bool = False,
+        hints: bool = False,
+        threads: int = 1,
+    ) -> None:
         super().__init__(work)
-        self.library, self._how = ctypes.CDLL(str(library)), (hints, threads)
-        masks = [Path(f"{path}.loss") for path in work.corpus.paths]
+        self.library = ctypes.CDLL(str(library))
+        self._how = self.num_blocks, streams and "avx2" in kernels.INSTRUCTION_SETS, hints, threads
         self._files = [path.open("rb") for path in work.corpus.paths]
-        self._masks = [path.open("rb") for path in masks if path.exists()]
-        for file in self._files + self._masks:
+        for file in self._files:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        block = np.empty(2 * work.corpus.window_bytes + 64, np.uint8)
+        block = np.empty(work.corpus.window_bytes + 64, np.uint8)
         self._window = block[-block.ctypes.data % 64 :][: work.corpus.window_bytes]
-        out = empty_batch(work.call_rows, SEQ_LEN, work.fields)
+        out = empty_batch(self.num_blocks * work.call_rows, SEQ_LEN, work.fields)
         self._outputs = list(self.fields_of(out).values())
 
     def __del__(self) -> None:
-        for file in self._files + self._masks:
+        for file in self._files:
             file.close()
 
     def calls(self, steps: range) -> Iterator[Any]:
         files, offsets = self.work.places(steps).T
         descriptors = np.array([file.fileno() for file in self._files])
-        masks = np.array([file.fileno() for file in self._masks] or [-1] * len(self._files))
         item_bytes = np.dtype(self.work.corpus.dtype).itemsize
-        places = np.column_stack([descriptors[files], offsets * item_bytes, masks[files], offsets])
+        places = np.column_stack([descriptors[files], offsets * item_bytes])
         job = _Job(
             places.ctypes.data,
             self.work.call_rows,
             self._window.ctypes.data,
             len(self._window),
-            SEQ_LEN + 1,
             len(self._outputs),
             tuple(output.ctypes.data for output in self._outputs),
             tuple(output.strides[0] for output in self._outputs),
@@ -135,6 +142,7 @@ class Limit(Contender):
             yield read_batch(job)
 
     def check(self, steps: range) -> None:
+        steps = range(steps.start, max(steps.stop, steps.start + self.num_blocks))
         for output in self._outputs:
             output.fill(-1)
         failures, last_window = list(self.calls(steps)), self.work.windows(steps)[-1]
@@ -144,10 +152,10 @@ class Limit(Contender):
         require(not any(output.any() for output in self._outputs), "it leaves outputs unwritten")
 
 
-class LimitInC(Limit):
-    """It pays for no call from Python between its batches."""
+class LoaderLimit(Limit):
+    """A loop wholly in C, which writes into four steps' worth of memory in turn."""
 
-    name = LIMIT_IN_C
+    num_blocks = 4
 
     def run(self, job: Any, places: NDArray[np.int64]) -> Iterator[int]:
         yield self.library.read_batches(job, ctypes.c_int64(len(places) // self.work.call_rows))

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from pipeline_data import TokenStream
 
 from .checks import Fields, WrongOutput, check_rows, require
-from .corpus import SEQ_LEN, STEP_ROWS, STEP_TOKENS, Corpus
+from .corpus import SEQ_LEN, STEP_ROWS, Corpus
 from .timing import in_turns
 
-STREAM = "TokenStream"
+STREAM, LOADER = "TokenStream", "PipelineLoader"
 RATE = "Mtokens/s"
 THREE_FIELDS = ("input_ids", "targets", "segment_ids")
 FOUR_FIELDS = (*THREE_FIELDS, "position_ids")
@@ -31,6 +31,8 @@ class Work:
     places_of: Callable[[int], Places]  # the rows of a step
     call_rows: int
     fields: tuple[str, ...] = THREE_FIELDS
+    step_rows: int = STEP_ROWS  # those that one rank gets
+    clock: Callable[[], float] = time.perf_counter
 
     def places(self, steps: range) -> Places:
         places = np.concatenate([self.places_of(step) for step in steps])
@@ -73,31 +75,31 @@ class Contender:
         ]
         fields = {name: np.concatenate([call[name] for call in calls]) for name in calls[0]}
         shape = fields["input_ids"].shape
-        require(shape == (len(steps) * STEP_ROWS, SEQ_LEN), f"it gives the shape {shape}")
+        require(shape == (len(steps) * self.work.step_rows, SEQ_LEN), f"it gives the shape {shape}")
         check_rows(fields, None if self.has_own_order else self.work.windows(steps))
 
     def rate(self, steps: range) -> float:
         """In millions of tokens a second."""
         calls = self.calls(steps)
-        start = time.perf_counter()
+        start = self.work.clock()
         collections.deque(calls, maxlen=1)  # keeps a batch until the next is there, as a loop does
-        return len(steps) * STEP_TOKENS / (time.perf_counter() - start) / 1e6
+        return len(steps) * self.work.step_rows * SEQ_LEN / (self.work.clock() - start) / 1e6
 
 
 class StreamCalls(Contender):
-    """`TokenStream.batch`, into the same arrays each time unless they are to be `fresh`."""
+    """`TokenStream.batch`, into the same arrays each time."""
 
-    def __init__(self, work: Work, stream: TokenStream, *, fresh: bool = False) -> None:
+    name = STREAM
+
+    def __init__(self, work: Work, stream: TokenStream) -> None:
         super().__init__(work)
-        self.name = STREAM + ", no out=" * fresh
         self._stream = stream
-        self._out = None if fresh else stream.batch(0, range(work.call_rows), fields=work.fields)
+        self._out = stream.batch(0, range(work.call_rows), fields=work.fields)
 
     def calls(self, steps: range) -> Iterator[Any]:
         batch, out, size = self._stream.batch, self._out, self.work.call_rows
-        fields = None if out else self.work.fields
         return (
-            batch(step, slice(row, row + size), fields=fields, out=out)
+            batch(step, slice(row, row + size), out=out)
             for step in steps
             for row in range(0, STEP_ROWS, size)
         )

@@ -16,7 +16,15 @@ from pipeline_data._native import kernels
 
 ROOT = Path(__file__).resolve().parents[2]
 
-_PEERS = ("grain", "ai2-olmo-core", "megatron-core", "zephon", "datatrove", "obstore")
+_PEERS = (
+    "grain",
+    "ai2-olmo-core",
+    "megatron-core",
+    "turboloader",
+    "zephon",
+    "datatrove",
+    "obstore",
+)
 _PEERS_FOLDER = ROOT / ".venv-peers"
 _REQUIREMENTS = [ROOT / "tools" / name for name in ("requirements.txt", "requirements-peers.txt")]
 

@@ -1,4 +1,4 @@
-/* The limit of a loader that reads with pread: the same reads, and a memset of the same outputs. */
+/* The limit of a loader that reads with pread: the same reads, and zeros in the same outputs. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
@@ -6,21 +6,35 @@
 #include <string.h>
 #include <unistd.h>
 
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+/* Past the cache, which for cold memory is quicker than memset. */
+__attribute__((target("avx2"))) static void stream_zeros(char *to, int64_t num_bytes) {
+    for (int64_t i = 0; i < num_bytes; i += 32)
+        _mm256_stream_si256((__m256i *)(to + i), _mm256_setzero_si256());
+}
+#else
+#define stream_zeros(to, num_bytes) memset(to, 0, num_bytes)
+#endif
+
 typedef struct {
     int64_t descriptor, offset_bytes;
-    int64_t mask_descriptor, mask_offset; /* the descriptor is -1 without a mask */
 } Place;
 
 typedef struct {
     const Place *places; /* of the rows still to read */
     int64_t num_rows;    /* of one call */
-    char *window;        /* with room for a mask after it */
-    int64_t window_bytes, mask_bytes;
+    char *window;
+    int64_t window_bytes;
     int64_t num_fields;
     char *fields[4];
     int64_t row_bytes[4];
+    int64_t num_blocks;  /* each field has room for so many calls, which take turns */
+    int64_t streams;
     int64_t hints;       /* whether to announce all of a call's reads before the first */
     int64_t num_threads;
+    int64_t num_calls;
 } Job;
 
 typedef struct {
@@ -40,14 +54,14 @@ static void *read_rows(void *argument) {
     }
     for (int64_t row = share->first; row < share->stop; row++) {
         const Place at = job->places[row];
-        char *mask = share->window + job->window_bytes;
         if (pread(at.descriptor, share->window, job->window_bytes, at.offset_bytes) != job->window_bytes)
             return argument;
-        if (at.mask_descriptor >= 0
-            && pread(at.mask_descriptor, mask, job->mask_bytes, at.mask_offset) != job->mask_bytes)
-            return argument;
-        for (int64_t i = 0; i < job->num_fields; i++)
-            memset(job->fields[i] + row * job->row_bytes[i], 0, job->row_bytes[i]);
+        const int64_t place = job->num_calls % job->num_blocks * job->num_rows + row;
+        for (int64_t i = 0; i < job->num_fields; i++) {
+            char *to = job->fields[i] + place * job->row_bytes[i];
+            if (job->streams) stream_zeros(to, job->row_bytes[i]);
+            else memset(to, 0, job->row_bytes[i]);
+        }
     }
     return NULL;
 }
@@ -57,7 +71,7 @@ int read_batch(Job *job) {
     const int64_t count = job->num_threads, rows = job->num_rows;
     Share shares[count];
     for (int64_t i = 0; i < count; i++) {
-        char *window = i == count - 1 ? job->window : malloc(job->window_bytes + job->mask_bytes);
+        char *window = i == count - 1 ? job->window : malloc(job->window_bytes);
         shares[i] = (Share){job, rows * i / count, rows * (i + 1) / count, window};
         if (i < count - 1) pthread_create(&shares[i].thread, NULL, read_rows, &shares[i]);
     }
@@ -69,6 +83,7 @@ int read_batch(Job *job) {
         free(shares[i].window);
     }
     job->places += rows;
+    job->num_calls++;
     return -has_failed;
 }
 

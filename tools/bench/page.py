@@ -7,17 +7,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .baselines import LIMIT
-from .contenders import STREAM
-from .groups import cold, packing, remote, start, warm
+from .contenders import LOADER, STREAM
+from .groups import cold, loader, remote, start
 from .results import Case, Report
 from .tables import as_markdown, number
 
 _MARKER = "<!-- What follows is written by `tools/dev bench --render`. -->"
-_OURS, _LIMITS = (STREAM, remote.LOADER), (LIMIT, remote.BARE)
+_OURS, _LIMITS = (STREAM, LOADER), (LIMIT, remote.BARE)
 _CHARTED = (
-    warm.HEADLINE,
+    loader.HEADLINE,
     cold.HEADLINE,
-    packing.HEADLINE,
+    loader.BEST_FIT,
     remote.HEADLINE,
     f"{start.HEADLINE}: time",
 )

@@ -17,6 +17,7 @@ from .corpus import EOT, LARGEST_ID, SEQ_LEN, STEP_ROWS, Corpus
 
 with warnings.catch_warnings(action="ignore"):  # of GPU libraries that they miss
     import grain
+    import turboloader
     from megatron.core.datasets.blended_megatron_dataset_builder import (
         BlendedMegatronDatasetBuilder,
     )
@@ -76,6 +77,24 @@ class Grain(_Peer):
 
     def batch(self, samples: range) -> Any:
         return self._batches[samples.start // len(samples)]
+
+
+class TurboLoader(_Peer):
+    """It reads one file, at random offsets."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self.name = f"turboloader, {work.call_rows} rows a batch"
+        tokens = work.corpus.memory_maps()[0]
+        self._loader = turboloader.TokenDataLoader(tokens, SEQ_LEN, work.call_rows)
+
+    def calls(self, steps: range) -> Iterator[Any]:
+        self._loader.steps_per_epoch = len(steps) * STEP_ROWS // self.work.call_rows
+        self._loader.set_epoch(steps.start)
+        return (batch for batch in self._loader)
+
+    def fields_of(self, result: Any) -> Fields:
+        return dict(zip(self.work.fields, result, strict=True))
 
 
 class OlmoCore(_Peer):

@@ -1,11 +1,11 @@
 """One module for each group of cases. Its `cases(setting)` measures and yields them."""
 
 NAMES = (
-    "warm",
-    "cold",
-    "read_once",
     "loader",
     "trainer_thread",
+    "cold",
+    "batch",
+    "read_once",
     "packing",
     "documents",
     "transforms",

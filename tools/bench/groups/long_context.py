@@ -1,6 +1,5 @@
 """`balance=True`, on web text beside long documents."""
 
-import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -16,7 +15,6 @@ import torch.nn.functional as F
 
 from pipeline_data import PipelineLoader, Recipe, Source, TokenStream, Topology, shared_stream
 from pipeline_data.order import balance
-from pipeline_data.storage.ranges import ReadOptions
 
 from ..checks import require
 from ..corpus import log_normal_lengths, write_index
@@ -45,12 +43,6 @@ def cases(setting: Setting) -> Iterator[Case]:
                 case.turns |= {kind: plain, f"{kind}, balance=True": dealt}
                 case.hold(f"{kind}, balance=True", at_most=1.03)
             yield case
-        case = Case("Dealing 512 rows to 32 ranks, with the look-up of their costs", "ms", {})
-        for (kind, own), seq_len in itertools.product(kinds.items(), (32_768, 131_072)):
-            name = f"{kind}, seq_len {seq_len:,}"
-            case.turns[name] = _dealing_times(_stream(own, seq_len, 512), setting.size(11, 1))
-            case.hold(name, at_most=50)
-        yield case
 
         stream = _stream(sources, setting.size(32_768, 4096), 8)
         job = partial(_time_saved, stream, setting.size(16, 3))
@@ -76,10 +68,6 @@ def _stream(sources: list[Source], seq_len: int, batch_size: int) -> TokenStream
     return shared_stream(recipe, balance=True)
 
 
-def _costs(stream: TokenStream, step: int, num_threads: int) -> balance.Costs:
-    return stream.costs(step, ReadOptions(num_threads))
-
-
 def _slowest(stream: TokenStream, dp_size: int, num_steps: int) -> list[list[float]]:
     """Without and with `balance`. Operations are counted from batches, not from the dealt costs."""
     seq_len = stream.recipe.seq_len
@@ -90,21 +78,12 @@ def _slowest(stream: TokenStream, dp_size: int, num_steps: int) -> list[list[flo
         squares = 2 * positions.sum(axis=1) + seq_len  # n**2 is the sum of the first n odd numbers
         operations = _PER_TOKEN * seq_len + _PER_SQUARE * squares
         plain = balance.in_plain_order(len(squares), dp_size, 1)
-        dealt = balance.deal(_costs(stream, step, 1), dp_size)
+        dealt = balance.deal(stream.costs(step), dp_size)
         require(sorted(dealt.flat) == sorted(plain.flat), "a deal has lost a row")
         for values, rows_by_rank in zip(turns, (plain, dealt), strict=True):
             loads = operations[rows_by_rank].sum(axis=1)
             values.append(loads.max() / loads.mean())
     return turns
-
-
-def _dealing_times(stream: TokenStream, num_steps: int) -> list[float]:
-    times = []
-    for step in range(1 + num_steps):
-        start = time.perf_counter()
-        balance.deal(_costs(stream, step, 4), 32)
-        times.append(1e3 * (time.perf_counter() - start))
-    return times[1:]
 
 
 def _time_saved(stream: TokenStream, num_steps: int, topology: Topology) -> Turns:

@@ -10,14 +10,12 @@ import numpy as np
 from pipeline_data import TokenStream
 
 from ..checks import require
-from ..contenders import RATE, STREAM, Contender, StreamCalls, Work, race, work_of
+from ..contenders import STREAM
 from ..corpus import EOT, SEQ_LEN, STEP_ROWS, Corpus
 from ..processes import costs
 from ..results import Case
 from ..setting import Setting
 from ..timing import Cost, cost_of
-
-HEADLINE = "best_fit, warm, 8 rows a call"
 
 _OLMO, _BEST_FIT, _WHOLE = (
     "OLMo-core",
@@ -29,36 +27,13 @@ _OLMO, _BEST_FIT, _WHOLE = (
 def cases(setting: Setting) -> Iterator[Case]:
     if not setting.peers:
         setting.skipped.append("OLMo-core's packed dataset needs --peers.")
-    with setting.corpus(is_log_normal=True) as corpus, setting.scratch() as folder:
+    with setting.corpus(is_log_normal=True) as corpus:
         stream = corpus.stream(**_BEST_FIT)
-        work = work_of(corpus, stream, 8)
-        contenders: list[Contender] = [_PackedCalls(work, stream)]
-        if setting.peers:
-            from .. import peers
-
-            contenders.append(peers.OlmoCorePacked(work, folder))
-        case = Case(HEADLINE, RATE, race(contenders, setting.turns, setting.turn_steps // 2))
-        yield case.compare(STREAM, _OLMO, "times", at_least=10)
         shares = {"padding": [_padding(corpus, sum(stream.num_windows.values()))]}
         shares["cut, of the documents that fit"] = [_cut_documents(corpus, stream)]
         case = Case("best_fit, a whole pass", "%", shares)
         yield case.hold("padding", at_most=0.5).hold("cut, of the documents that fit", at_most=1)
     yield from _starts(setting)
-
-
-class _PackedCalls(StreamCalls):
-    def __init__(self, work: Work, stream: TokenStream) -> None:
-        super().__init__(work, stream)
-        self._pieces = stream.pieces
-
-    def check(self, steps: range) -> None:
-        maps, inputs = self.work.corpus.memory_maps(), np.zeros((STEP_ROWS, SEQ_LEN), np.int64)
-        filled = [0] * STEP_ROWS
-        for row, file, offset, length in zip(*self._pieces(steps[0]), strict=True):
-            inputs[row, filled[row] :][:length] = maps[file][offset : offset + length]
-            filled[row] += length
-        found = np.concatenate([batch.input_ids.copy() for batch in self.calls(steps[:1])])
-        require(np.array_equal(found, inputs) and min(filled) > 0, "its input_ids are wrong")
 
 
 def _padding(corpus: Corpus, num_rows: int) -> float:

@@ -14,14 +14,14 @@ from tools.servers.proxy import AtRandom
 
 from ..bucket import NAME, Bucket, have_same_targets, recipe_of, served_bucket
 from ..checks import Fields, require
-from ..contenders import RATE, Contender, Work, check_all, steps_of_turn, work_of
+from ..contenders import LOADER, RATE, Contender, Work, check_all, steps_of_turn, work_of
 from ..corpus import STEP_ROWS, Corpus, write_corpus
 from ..results import Case
 from ..setting import Setting
 from ..timing import in_turns
 from .remote_start import opening, resuming
 
-LOADER, BARE = "PipelineLoader", "bare obstore loop"
+BARE = "bare obstore loop"
 
 _TITLE = "Object storage"
 HEADLINE = f"{_TITLE}, 128 rows a step"
