@@ -178,9 +178,14 @@ class Tokenizer:
         return explained(f"The tokenizer {self.name} {fault}")
 
 
+def is_definition(given: str) -> bool:
+    """Whether it is the text of a tokenizer.json, and not a path or a name."""
+    return given.startswith("{")
+
+
 def load_tokenizer(given: str) -> Tokenizer:
     """From a path, a name, or the text of a tokenizer.json."""
-    return Tokenizer("that is given", given) if given.startswith("{") else Tokenizer(given)
+    return Tokenizer("that is given", given) if is_definition(given) else Tokenizer(given)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from ..batch.transforms import KINDS, kind_of
 from ..corpus.document_lists import DocumentList
 from ..errors import PipelineDataError, RecipeError, TokenFileError
 from ..formats.manifest import MANIFEST_NAME, RECIPE_NAME, Manifest
+from ..formats.tokenizer import is_definition
 from ..storage.paths import LOCAL, read_whole, store_of
 from ..storage.urls import is_url, trimmed, without_secrets
 
@@ -188,9 +189,13 @@ def _arguments(
 def _value(key: str, value: Any, base_dir: str) -> Any:
     if key in ("index_dir", "select", "documents"):
         return _path(value, base_dir)
-    if key == "tokenizer":  # unless it is a name on Hugging Face
+    if (
+        key == "tokenizer"
+        and isinstance(value, str | os.PathLike)
+        and not is_definition(str(value))
+    ):
         path = _path(value, base_dir)
-        return path if isinstance(path, str) and os.path.exists(path) else value
+        return path if os.path.exists(path) else value  # else it is a name on Hugging Face
     if key == "transforms":
         return [_transform(table, base_dir) for table in (value if _is_list(value) else [value])]
     if key in _LISTS_OF_PATHS:

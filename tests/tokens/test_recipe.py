@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
-from pipeline_data import Phase, Recipe, RecipeError, Source, TokenFileError
+from pipeline_data import FillInTheMiddle, Phase, Recipe, RecipeError, Source, TokenFileError
 
 TOML = """\
 seq_len = 4096  # tokens, à peu près
@@ -197,3 +197,10 @@ def test_allow_takes_known_words_and_survives_a_file(tmp_path):
     assert Recipe.from_toml(tmp_path / "recipe.toml").allow == ("leaky_model",)
     with pytest.raises(RecipeError, match="Did you mean 'leaky_model'"):
         make(["leaky_models"])
+
+
+def test_a_tokenizer_that_is_written_out_is_not_taken_for_a_path(tmp_path):
+    transform = FillInTheMiddle(1, 2, 3, tokenizer='{"model": {"vocab": {"$this": 0}}}')
+    recipe = Recipe([Source("a", "a", transforms=[transform])], seq_len=8, global_batch_size=1)
+    (tmp_path / "recipe.toml").write_text(recipe.to_toml())
+    assert Recipe.from_toml(tmp_path / "recipe.toml") == recipe
