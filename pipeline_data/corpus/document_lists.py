@@ -17,6 +17,7 @@ from ..storage.paths import PathLike, absolute, read_whole, store_of
 GivenList = PathLike | ArrayLike | Iterable[int]
 
 _NPY_MAGIC = b"\x93NUMPY"
+_MOST_ENTRIES_A_NUMBER = 16
 _FORM = "A list has the numbers of documents, as `find --out` writes them: one on each line."
 
 
@@ -105,6 +106,17 @@ def _sorted(name: str, values: NDArray[Any]) -> NDArray[np.int64]:
     if not is_sound.all():
         raise RecipeError(f"{name} has {values[~is_sound][0]:g}, which is no document. {_FORM}")
     numbers = values.astype(np.int64)
+    largest = int(numbers.max())
+    if values.dtype.kind == "f" and largest >= 2 ** (np.finfo(values.dtype).nmant + 1):
+        raise RecipeError(
+            f"{name} is {values.dtype.name}, which rounds numbers as large as its {largest:,}. "
+            "Make the list again, of integers."
+        )
+    if len(numbers) > _MOST_ENTRIES_A_NUMBER * (largest + 1):
+        raise RecipeError(
+            f"{name} has {len(numbers):,} entries, and none above {largest:,}, like a flag or a "
+            "score for each document. Give their numbers, each once: np.flatnonzero(flags)."
+        )
     if (numbers[1:] > numbers[:-1]).all():
         return numbers
     numbers.sort()
