@@ -64,14 +64,24 @@ class Selection:
         return {"selection": f"{self.count} #{digest}"}
 
 
-def divide(documents: "Documents", held_out_tokens: int) -> tuple[Selection, Selection, int]:
-    """For training and for validation, and the tokens that were drawn to be held out."""
+def divide(
+    documents: "Documents", held_out_tokens: int, num_later: int
+) -> tuple[Selection, Selection, int]:
+    """For training and for validation, and the tokens that were drawn to be held out.
+
+    `select` may also name the `num_later` documents of `validation_paths`, which has no effect.
+    """
     source, selected = documents.source, None
     if source.select is not None:
         name = f"select of source {source.name!r}"
-        selected = numbers_of(name, source.select, documents.count, source.storage_options)
+        selected = numbers_of(
+            name, source.select, documents.count + num_later, source.storage_options
+        )
+        selected = selected[: np.searchsorted(selected, documents.count)]
         if not len(selected):
-            raise RecipeError(f"{name} has no document. List some, or leave the source out.")
+            raise RecipeError(
+                f"{name} has no document to train on. List some, or leave the source out."
+            )
     drawn, num_tokens = np.empty(0, np.int64), 0
     if held_out_tokens:
         drawn, num_tokens = _draw(documents, held_out_tokens)

@@ -163,13 +163,12 @@ def _divide_documents(
     selections: tuple[Selection | None, Selection | None] = (None, None)
     if opened:
         asked = _tokens_held_out(files.source, documents.num_tokens)
-        to_train, to_validate, drawn = divide(documents, asked)
+        num_later = 0 if files.source.select is None else documents_of(held_out).count
+        to_train, to_validate, drawn = divide(documents, asked, num_later)
         _refuse_large_holdout(recipe, files.source, asked, drawn - asked)
         size = SourceSize(len(opened), documents.num_tokens, to_validate.num_tokens)
-        selections, validation = (
-            (to_train, to_validate if asked else None),
-            training if asked else [],
-        )
+        selections = to_train, to_validate if asked else None
+        validation = training if asked else []
     if held_out:
         validation = [Span(own.file, 0, own.file.num_tokens, own.mask) for own in held_out]
         if split == "validation":

@@ -109,3 +109,14 @@ def test_two_sources_of_the_same_files_may_not_train_on_what_the_other_holds_out
     for other in ({"select": [others[0], held_out[-1]]}, {}, {"shuffle": "rows"}):
         with pytest.raises(RecipeError, match="'b' trains on tokens .* that source 'a' holds out"):
             stream_of(holder, replace(source, name="b", **other))
+
+
+def test_a_list_may_name_documents_of_the_validation_paths_as_find_writes_it(source, tmp_path):
+    held_out = write_megatron(tmp_path / "v", 101 + np.arange(12), lengths=[4] * 3)
+    source = replace(source, validation_paths=held_out, select=[*CHOSEN, 22])
+    assert trained_on(source) == CHOSEN
+    assert stream_of(source, split="validation").num_windows == {"a": 3}
+    with pytest.raises(RecipeError, match="has the number 23, but .* from 0 to 22"):
+        stream_of(replace(source, select=[1, 23]))
+    with pytest.raises(RecipeError, match="no document to train on"):
+        stream_of(replace(source, select=[22]))
