@@ -67,6 +67,7 @@ class Documents:
         ends: Where the documents of each file end. None until they are needed: see `open_ends`.
         selection: With `shuffle="documents"`, both splits have the whole files, and number all of
             their documents. This then says which of them the split has.
+        retry_seconds: The stream's, for the side files that are opened later.
     """
 
     def __init__(
@@ -76,12 +77,14 @@ class Documents:
         spans: list[Span],
         ends: list[DocumentEnds] | None,
         selection: "Selection | None" = None,
+        retry_seconds: float | None = None,
     ) -> None:
         self.recipe, self.source, self.spans, self.ends = recipe, source, spans, ends
-        self.selection = selection
+        self.selection, self.retry_seconds = selection, retry_seconds
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Documents, (self.recipe, self.source, self.spans, self.ends, self.selection)
+        arguments = self.recipe, self.source, self.spans, self.ends
+        return Documents, (*arguments, self.selection, self.retry_seconds)
 
     @property
     def num_tokens(self) -> int:
@@ -211,7 +214,7 @@ def open_ends(sources: Sequence[Documents], purpose: str) -> None:
     if not (lacking := [own for own in sources if own.ends is None]):
         return
     recipe = lacking[0].recipe
-    stores = stores_for(recipe.allow)
+    stores = stores_for(recipe.allow, lacking[0].retry_seconds)
 
     def open_one(own: Documents) -> None:
         files = SourceFiles(own.source, recipe.delimiters, stores, recipe.allow)

@@ -92,7 +92,8 @@ def open_corpus(recipe: "Recipe", split: str, retry_seconds: float | None) -> Co
     chosen = training if split == "train" else validation
     for source, spans, own_ends, both in zip(recipe.sources, chosen, ends, selections, strict=True):
         numbered = [span._replace(file_index=next(indices)) for span in spans]
-        documents.append(Documents(recipe, source, numbered, own_ends, both[SPLITS.index(split)]))
+        selection = both[SPLITS.index(split)]
+        documents.append(Documents(recipe, source, numbered, own_ends, selection, retry_seconds))
     _log_opened(split, documents, time.monotonic() - start_time)
     return Corpus(documents, list(sizes), stores.num_local_retries)
 

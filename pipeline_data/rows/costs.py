@@ -72,7 +72,8 @@ def side_file_of(rows: Rows) -> tuple[CachedStore, str]:
     source, recipe, first = rows.source, rows.recipe, os.fspath(rows.documents.spans[0].file)
     ending = f".{rows.seq_len}.{tag([rows.fingerprint(), recipe.delimiters])[1:]}.costs"
     path = (join(source.index_dir, basename(first)) if source.index_dir else first) + ending
-    return stores_for(recipe.allow).of(path, source.storage_options), path
+    stores = stores_for(recipe.allow, rows.documents.retry_seconds)
+    return stores.of(path, source.storage_options), path
 
 
 def computed(rows: Rows) -> CostTable:

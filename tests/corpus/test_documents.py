@@ -1,10 +1,13 @@
 """The documents of a source, by their number and by their tokens."""
 
+import pickle
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_data import Source
+from pipeline_data import Source, TokenStream
+from pipeline_data.rows.costs import side_file_of
 from tests.corpora import stream_of, write_datatrove, write_megatron
 
 
@@ -38,3 +41,11 @@ def test_numbers_and_tokens_lead_to_each_other(tmp_path_factory, files, held_out
             for number, (file, offset, length) in enumerate(pieces)
             if file == span.file_index and max(offset, start) < min(offset + length, stop)
         ]
+
+
+def test_side_files_that_are_opened_later_have_the_retry_seconds_of_the_stream(tmp_path):
+    recipe = stream_of(Source("a", write_megatron(tmp_path / "a", np.arange(99) % 9))).recipe
+    stream = pickle.loads(pickle.dumps(TokenStream(recipe, retry_seconds=3600)))
+    (ends,) = stream.corpus.documents[0].opened_ends()
+    of_costs, _ = side_file_of(stream.rows.of(0, recipe.seq_len))
+    assert ends.array.store.retry_seconds == of_costs.store.retry_seconds == 3600
