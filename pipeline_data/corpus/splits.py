@@ -22,7 +22,7 @@ from .documents import Documents, Span
 from .file_lists import Listed
 from .selection import Selection, divide
 from .source_files import Opened, SourceFiles, stores_for
-from .tokenizers import compare_tokenizers
+from .tokenizers import Tokenizer, compare_tokenizers, compare_with_given
 
 if TYPE_CHECKING:
     from ..tokens.recipe import Recipe
@@ -84,8 +84,7 @@ def open_corpus(recipe: "Recipe", split: str, retry_seconds: float | None) -> Co
     training, validation, ends, sizes, used, selections = zip(
         *in_parallel(lambda job: _divide(recipe, *job, split), jobs), strict=True
     )
-    tokenizers = ((own.file, own.tokenizer) for own in itertools.chain(*used))
-    compare_tokenizers(tokenizers, unless_allowed(recipe.allow))
+    _check_tokenizers(recipe, used, split)
     _check_delimiters(sources, used)
     _refuse_overlap(recipe, training, validation, selections)
     indices, documents = itertools.count(), []
@@ -178,6 +177,19 @@ def _divide_documents(
     if split == "validation" and not validation:
         ends = []
     return _Divided(training, validation, ends, size, opened + held_out, selections)
+
+
+def _check_tokenizers(recipe: "Recipe", opened: Sequence[list[Opened]], split: str) -> None:
+    report = unless_allowed(recipe.allow)
+    of_sources = [[(own.file, own.tokenizer) for own in files] for files in opened]
+    compare_tokenizers(itertools.chain(*of_sources), report)
+    files_of: dict[str, list[tuple[TokenFile, Tokenizer | None]]] = {}  # by a transform's tokenizer
+    for source, files in zip(recipe.sources, of_sources, strict=True):
+        for transform in source.transforms if split == "train" else ():
+            if not callable(transform) and (given := getattr(transform, "tokenizer", None)):
+                files_of.setdefault(given, []).extend(files)
+    for given, files in files_of.items():
+        compare_with_given(given, files, report)
 
 
 def _check_delimiters(sources: list[SourceFiles], opened: Sequence[list[Opened]]) -> None:

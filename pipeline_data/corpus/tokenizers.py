@@ -13,6 +13,7 @@ from ..errors import TokenFileError
 from ..formats import datatrove
 from ..formats.manifest import TOKENIZER_NAME
 from ..formats.token_file import TokenFile
+from ..formats.tokenizer import is_definition, read_definition
 from ..storage.cached import CachedStore
 from ..storage.paths import LOCAL, read_whole
 from ..storage.store import Kind
@@ -63,8 +64,7 @@ def compare_tokenizers(files: Iterable[tuple[TokenFile, Tokenizer | None]], repo
             fault += " Give each tokenizer's files a folder of their own first." * (
                 folder in shared
             )
-        elif differing := [n for n, token in meanings.items() if others.get(n, token) != token]:
-            n = min(differing)
+        elif (n := _first_difference(meanings, others)) is not None:
             fault = (
                 f"The id {n:,} is {meanings[n]!r} in one and {others[n]!r} in the other. Tokenize "
                 "both with the model's tokenizer."
@@ -75,6 +75,29 @@ def compare_tokenizers(files: Iterable[tuple[TokenFile, Tokenizer | None]], repo
             doubt("mixed_tokenizers", f"{file.path} and {other.path} have two tokenizers. {fault}")
         )
         return
+
+
+def compare_with_given(
+    given: str, files: Iterable[tuple[TokenFile, Tokenizer | None]], report: Report
+) -> None:
+    """`FillInTheMiddle` spells and encodes ids again with `given`. It leaves special ones alone."""
+    kinds = {own.name: (file, own) for file, own in files if own and own.name != "bytes"}
+    if not kinds:
+        return
+    definition = given if is_definition(given) else read_definition(given)
+    others = _parse_meanings("The tokenizer of FillInTheMiddle", definition.encode(), ())
+    for file, own in kinds.values():
+        meanings = _meanings([own._replace(special_ids=())], shared=()) or {}
+        if (n := _first_difference(meanings, others)) is not None:
+            message = (
+                f"FillInTheMiddle would garble {file.path}: the id {n:,} is {meanings[n]!r} there, "
+                f"but {others[n]!r} for the transform. Give it the tokenizer that wrote the file."
+            )
+            report(doubt("mixed_tokenizers", message))
+
+
+def _first_difference(meanings: dict[int, str], others: dict[int, str]) -> int | None:
+    return min((n for n, token in meanings.items() if others.get(n, token) != token), default=None)
 
 
 def _meanings(same: Sequence[Tokenizer], shared: Collection[str]) -> dict[int, str] | None:

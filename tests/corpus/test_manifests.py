@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 
-from pipeline_data import ReadOnceDataset, Source, TokenFileError
+from pipeline_data import FillInTheMiddle, ReadOnceDataset, Source, TokenFileError
 from tests.cli.support import texts, write_bpe, write_jsonl
 from tests.corpora import documents, stream_of, write_datatrove
 
@@ -45,6 +46,24 @@ def test_two_tokenizers_do_not_mix(cli, other):
     assert len(stream_of(Source("a", ["a", "b"]), allow="mixed_tokenizers").files) == 2
     tokenize_text(cli, "c", "base.json", 1)
     assert len(stream_of(Source("a", ["a", "c"])).files) == 2
+
+
+def test_fill_in_the_middle_needs_the_tokenizer_that_wrote_the_files(cli):
+    def filling(tokenizer, **options):
+        transform = FillInTheMiddle(901, 902, 903, tokenizer=tokenizer)
+        return stream_of(Source("a", "a", transforms=[transform]), **options)
+
+    base = tokenizers.ByteLevelBPETokenizer()
+    base.train_from_iterator(texts(20), 275, show_progress=False, special_tokens=["</s>"])
+    for name in ("base.json", "swapped.json"):
+        base.save(name)
+    swap_two_ids("swapped.json")
+    tokenize_text(cli, "a", "base.json", 0)
+    base.add_special_tokens(["<pre>", "<mid>", "<suf>"])
+    assert filling("base.json").files and filling(base).files
+    with pytest.raises(TokenFileError, match="would garble .* is 'a' there, but 't' for the"):
+        filling("swapped.json")
+    assert filling("swapped.json", allow="mixed_tokenizers").files
 
 
 def test_a_base_models_and_its_chat_models_tokenizer_mix(cli):
