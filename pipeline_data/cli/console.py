@@ -13,7 +13,11 @@ from .._extras import import_extra
 from ..errors import PipelineDataError
 
 Report = dict[str, Any]
+Advance = Callable[[int], object]  # a progress bar, by so many units
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
+_THREADS = 8  # shared storage answers several requests in about the time of one
 _NOT_PLAIN_ASCII = re.compile(r"[^ -~]")
 
 
@@ -77,9 +81,7 @@ def origin_in_words(origin: Report | None) -> str:
 
 
 @contextlib.contextmanager
-def progress(
-    total: int, unit: str, *, delay_seconds: float = 1
-) -> Iterator[Callable[[int], object]]:
+def progress(total: int, unit: str, *, delay_seconds: float = 1) -> Iterator[Advance]:
     """Gives a function that advances a progress bar. Without a terminal or tqdm, none is shown."""
     if sys.stderr.isatty():
         try:
@@ -93,13 +95,6 @@ def progress(
                 yield bar.update
             return
     yield lambda _: None
-
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-Advance = Callable[[int], object]
-
-_THREADS = 8  # shared storage answers several requests in about the time of one
 
 
 def run_jobs(

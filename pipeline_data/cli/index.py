@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import _checks
@@ -20,7 +20,7 @@ from ..storage.store import Store, WriteError
 from ..storage.waiting import in_parallel
 from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
-from .console import CommandError, Report, counted, note, print_report, progress, run_jobs
+from .console import Advance, CommandError, Report, counted, note, print_report, progress, run_jobs
 
 
 class _Job(NamedTuple):
@@ -81,7 +81,7 @@ def _work_of(files: SourceFiles) -> tuple[list[_Job | None], int]:
     return in_parallel(work, found), sum(file.array.size_bytes for file in found)
 
 
-def _write(job: _Job, advance: Callable[[int], object]) -> int:
+def _write(job: _Job, advance: Advance) -> int:
     try:
         return job.side.write(job.store, advance)
     except WriteError as error:
@@ -111,9 +111,8 @@ def _write_all_costs(recipe: Recipe, names: set[str]) -> list[str]:
 def _write_costs(rows: Rows) -> list[str]:
     store, path = costs.side_file_of(rows)
     with contextlib.suppress(TokenFileError):  # it is damaged
-        if store.has_file(path) and read_costs(store, path, rows.num_rows).ends == costs.ends_of(
-            rows
-        ):
+        found = read_costs(store, path, rows.num_rows) if store.has_file(path) else None
+        if found and found.ends == costs.ends_of(rows):
             return []
     write_costs(store.store, path, costs.computed(rows))
     return [path]

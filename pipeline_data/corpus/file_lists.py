@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from posixpath import basename
 from typing import NamedTuple
 
-from .._allow import Report, doubt, raise_error
+from .._allow import Report, doubt
 from ..errors import TokenFileError
 from ..formats import mask_names
 from ..storage.cached import CachedStore
@@ -29,9 +29,9 @@ def list_files(
     mask_patterns: Sequence[str] | None,
     *,
     ignore_loss_mask: bool,
-    report: Report = raise_error,
+    report: Report,
 ) -> list[Listed]:
-    """A fault after which the work can go on is passed to `report`, which by default raises it."""
+    """A fault after which the work can go on is passed to `report`."""
 
     def find(pattern: str) -> list[Listed]:
         try:

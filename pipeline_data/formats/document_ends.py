@@ -59,7 +59,7 @@ class DocumentEnds(NamedTuple):
 
     @classmethod
     def in_memory(
-        cls, origin: str, num_tokens: int, ends: Ends, delimiters: Delimiters | None = None
+        cls, origin: str, num_tokens: int, ends: Ends, delimiters: Delimiters | None
     ) -> Self:
         found = cls(origin, num_tokens, len(ends), memory=ends, delimiters=delimiters)
         return found.with_digest(found._read_memory)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._allow import Report, doubt, raise_error
+from .._allow import Report, doubt
 from ..errors import TokenFileError
 from ..storage.arrays import FileArray, Layout, read_sample, sample_ranges
 from ..storage.cached import CachedStore
@@ -91,7 +91,7 @@ class Scan(NamedTuple):
     file: TokenFile
     origin: str  # the file that is read
     delimiters: Delimiters | None  # if that is the token file itself
-    report: Report = raise_error
+    report: Report
 
     @property
     def num_bytes(self) -> int:
@@ -137,7 +137,7 @@ def scan_of(
         return Scan(store, file, megatron.index_path_of(path), None, report)
     if table := table_of(store, file):
         return Scan(store, file, table, None, report)
-    return Scan(store, file, path, delimiters) if delimiters.ids else None
+    return Scan(store, file, path, delimiters, report) if delimiters.ids else None
 
 
 def has_empty_table(store: CachedStore, file: TokenFile) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from posixpath import basename, join
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..corpus.documents import open_ends, tag
 from ..corpus.source_files import stores_for
@@ -78,7 +77,7 @@ def side_file_of(rows: Rows) -> tuple[CachedStore, str]:
 
 def computed(rows: Rows) -> CostTable:
     ends = ends_of(rows)
-    parts: list[NDArray[np.uint16]] = [coarse(costs, rows.seq_len) for costs in rows.all_costs()]
+    parts = [coarse(costs, rows.seq_len) for costs in rows.all_costs()]
     return CostTable(ends, np.concatenate(parts))
 
 

@@ -351,7 +351,8 @@ def _weights(of: str, weights: Any) -> dict[str, float]:
             f"The weights of {of} must map names to numbers, not {_checks.shown(weights)}."
         )
     checked = {
-        n: _amount(f"The weight of {_checks.shown(n)} in {of}", w) for n, w in weights.items()
+        name: _checks.amount(f"The weight of {_checks.shown(name)} in {of}", w, error=RecipeError)
+        for name, w in weights.items()
     }
     if not any(checked.values()):
         raise RecipeError(f"All weights of {of} are 0. Give a source a weight above 0.")
@@ -360,10 +361,6 @@ def _weights(of: str, weights: Any) -> dict[str, float]:
 
 def _integer(name: str, value: Any, minimum: int, maximum: int = _checks.INT64_MAX) -> int:
     return _checks.integer(name, value, minimum, maximum, error=RecipeError)
-
-
-def _amount(name: str, value: Any) -> float:
-    return _checks.amount(name, value, error=RecipeError)
 
 
 def _ramp(ramp: Any) -> dict[str, int]:

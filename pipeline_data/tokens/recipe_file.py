@@ -30,6 +30,7 @@ _WHOLE_NUMBERS = {
     *("max_seq_len", "pad_to_multiple", "prefix_id", "middle_id", "suffix_id"),
     *("min_count", "max_period", "start_tokens", "transition_steps"),
 }
+_AMOUNTS = {"weight", "passes", "max_passes", "fraction", "validation_fraction", "rate", "spm_rate"}
 _LISTS_OF_PATHS = ("paths", "validation_paths", "loss_mask_paths", "validation_loss_mask_paths")
 _MAX_BYTES = 2**28
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})")
@@ -204,15 +205,7 @@ def _value(key: str, value: Any, base_dir: str) -> Any:
         return {name: _number(weight) for name, weight in _with_dotted_names(value)}
     if key == "batch_size_ramp" and isinstance(value, Mapping):
         return {name: _value(name, number, base_dir) for name, number in value.items()}
-    if key in (
-        "weight",
-        "max_passes",
-        "validation_fraction",
-        "rate",
-        "spm_rate",
-        "passes",
-        "fraction",
-    ):
+    if key in _AMOUNTS:
         return _number(value)
     if key in _WHOLE_NUMBERS:
         value = _number(value)

@@ -30,9 +30,9 @@ class Numbers(ShardableSourceAdapter):
             yield {"id": share[i], "_adapter_state": {**state, "next": i + 1}}
 
 
-def contexts(world_size, num_workers, *, epoch=0, seed=0):
+def contexts(world_size, num_workers, *, epoch=0):
     return [
-        SourceContext(epoch, rank, world_size, worker, num_workers, seed)
+        SourceContext(epoch, rank, world_size, worker, num_workers, seed=0)
         for rank in range(world_size)
         for worker in range(max(1, num_workers))
     ]
@@ -52,7 +52,8 @@ def ids(samples):
     return [sample["id"] for sample in samples]
 
 
-def assert_resumes_anywhere(adapter, context, limit=30):
+def assert_resumes_anywhere(adapter, context):
+    limit = 30
     samples = list(islice(adapter.iter_samples(context), limit))
     for done, sample in enumerate(samples, 1):
         state = json.loads(json.dumps(sample["_adapter_state"]))

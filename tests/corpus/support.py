@@ -12,14 +12,14 @@ from tests.corpora import stream_of
 FIRST_ANSWER = 1000  # ids below it are prompts
 
 
-def tokenize_chats(cli, out="out", first=0, options=()):
+def tokenize_chats(cli, out="out", first=0):
     """Several shards of different sizes. Returns the ids of the answers."""
     records, answers = [], iter(range(FIRST_ANSWER + first, 60_000))
     for number in range(60):
         prompt, answer = [1 + number] * (2 + number // 9), [next(answers) for _ in range(3)]
         records.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
     write_records(f"in-{first}/a.jsonl", records)
-    cli.ok("tokenize", f"in-{first}", "--out", out, "--shard-bytes", 600, *options)
+    cli.ok("tokenize", f"in-{first}", "--out", out, "--shard-bytes", 600)
     return list(range(FIRST_ANSWER + first, next(answers)))
 
 

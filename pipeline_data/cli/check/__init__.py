@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +75,8 @@ class _Job(NamedTuple):
 
 def run(arguments: argparse.Namespace) -> int:
     recipe = _recipe(arguments)
-    sources = recipe.sources if recipe else _sources_of_files(arguments)
+    options = {"dtype": arguments.dtype, "ignore_loss_mask": arguments.ignore_loss_mask}
+    sources = recipe.sources if recipe else [Source("files", arguments.targets, **options)]
     delimiters = recipe.delimiters if recipe else Delimiters(None, None)
     stores, problems = CachedStores(), list[Problem]()
     allow = recipe.allow if recipe else _allow.checked(arguments.allow)
@@ -125,11 +126,6 @@ def _recipe(arguments: argparse.Namespace) -> Recipe | None:
                 f"Set it in {targets[0]}, where the run will see it too."
             )
     return Recipe.from_toml(targets[0])
-
-
-def _sources_of_files(arguments: argparse.Namespace) -> Sequence[Source]:
-    options = {"dtype": arguments.dtype, "ignore_loss_mask": arguments.ignore_loss_mask}
-    return [Source("files", arguments.targets, **options)]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Looks through the tokens of one file, or a sample of them, for signs of damage."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from ...errors import TokenFileError
 from ...formats import dtypes
 from ...formats.document_ends import Delimiters, DocumentEnds
 from ...formats.token_file import TokenFile
-from ..console import counted
+from ..console import Advance, counted
 
 _BLOCK_TOKENS = 2**22
 _SAMPLE_BLOCKS = 32
@@ -49,7 +49,7 @@ def scan(
     ends: DocumentEnds | None,
     blocks: list[range],
     expected: Expectations,
-    advance: Callable[[int], object],
+    advance: Advance,
 ) -> Iterator[Problem]:
     def problem(kind: str, message: str) -> Problem:
         return Problem(kind, str(file.path), f"{file.path} {message}")

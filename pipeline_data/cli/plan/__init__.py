@@ -95,14 +95,13 @@ def steps_of_one_pass(stream: TokenStream) -> int:
 def _sources(stream: TokenStream, phases: list[Report]) -> list[Report]:
     sources = [_source(stream, index) | rows for index, rows in enumerate(row_reports(stream))]
     by_name = {source["name"]: source for source in sources}
-    for drawn in (drawn for phase in phases for drawn in phase["sources"]):
-        source = by_name[drawn["name"]]
-        source["tokens_drawn"] += drawn["tokens_drawn"]
-        source["repeated_tokens"] += drawn["repeated_tokens"]
-        source["passes"] = drawn["passes_after"]
     for phase in phases:
         for drawn in phase["sources"]:
-            by_name[drawn["name"]]["row_share"] += drawn["tokens_drawn"] / phase["seq_len"]
+            source = by_name[drawn["name"]]
+            source["tokens_drawn"] += drawn["tokens_drawn"]
+            source["repeated_tokens"] += drawn["repeated_tokens"]
+            source["row_share"] += drawn["tokens_drawn"] / phase["seq_len"]
+            source["passes"] = drawn["passes_after"]
     for source in sources:
         source["target_share"] = source["tokens_drawn"] * (source["targets"] or 0)
     for key in ("row_share", "target_share"):

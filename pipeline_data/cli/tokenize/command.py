@@ -10,13 +10,13 @@ shards.py    writes what comes back, and folder.py the manifest and the recipe
 import argparse
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from ...formats.manifest import RECIPE_NAME, SKIPPED_NAME, Manifest, named_tasks
 from ...storage.paths import LOCAL, local
 from ...tokens.writer import smallest_dtype
-from ..console import CommandError, counted, progress, say
+from ..console import Advance, CommandError, counted, progress, say
 from ..vocabulary import LearnedVocabulary
 from . import folder
 from .batches import BatchMaker
@@ -118,10 +118,7 @@ def _converter(arguments: argparse.Namespace, first_record: Record | None) -> Co
 
 
 def _chunks(
-    reader: Reader,
-    converter: Converter,
-    stretches: Iterable[Stretch],
-    advance: Callable[[int], object],
+    reader: Reader, converter: Converter, stretches: Iterable[Stretch], advance: Advance
 ) -> Iterator[Chunk]:
     """`advance` is told of the stretches' bytes, roughly."""
     for stretch in stretches:

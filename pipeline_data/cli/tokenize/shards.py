@@ -85,14 +85,14 @@ class ShardWriter:
                 writer.add(*documents.tokenized)
                 if stats:
                     stats.add(documents.tokenized)
-            is_compared = known and not self._knows_input
+            digest = own.digest.hexdigest()
+            if known and not self._knows_input:
+                digest = known["text_sha256"]
             shard = {
                 "name": name,
                 "documents": writer.num_documents,
                 "tokens": writer.num_tokens,
-                "text_sha256": known["text_sha256"]
-                if known and is_compared
-                else own.digest.hexdigest(),
+                "text_sha256": digest,
             }
             if stats:
                 shard |= {"source": source or self._kind, **stats.findings()}
