@@ -72,9 +72,8 @@ class SourceDataset(IterableDataset[Sample]):
 
     def __iter__(self) -> Iterator[Sample]:
         if loaded := self._bookmark.loaded:
-            self._check(
-                loaded.state
-            )  # again, as it may have been loaded before the workers started
+            # Again, as it may have been loaded before the workers started.
+            self._check(loaded.state)
         _, progress = self._bookmark.begin(self._given_epoch(), _Place(self.epoch, self._start()))
         context = SourceContext(
             progress["epoch"], self.rank, self.world_size, *_worker_and_count(), self.seed

@@ -176,7 +176,7 @@ def _matches(search: Search, name: str) -> list[str]:
     if matches.get(pattern) is Kind.FOLDER:
         example = os.path.join(name, "*.jsonl")
         raise TextFileError(f"{name} is a folder. Name its files, or a pattern such as {example}.")
-    # Sorted as strings, unlike token files. FileArray states rely on this order.
+    # Sorted as strings, unlike token files. Saved states rely on this order.
     files = sorted(path for path, kind in matches.items() if kind is Kind.FILE)
     if not files:
         raise TextFileError(f"{name} is no file, and matches none. Check the path.")

@@ -75,7 +75,7 @@ def _row(
     vocabulary_of: Callable[[TokenFile], Vocabulary | None],
 ) -> Report:
     plan, rule = stream.plan(step, [row]), stream.reader_at(step).rule
-    if not len(plan.file):  # it pads the validation split
+    if not len(plan.file):  # it fills up a last step
         nothing = dict.fromkeys(["source", "file", "offset", "pass", "token_ids"])
         return nothing | {"pieces": [], "segments": []}
     tokens, is_masked, is_padding = _read(stream, plan, rule.seq_len)
@@ -136,10 +136,8 @@ def _transform(
     reader, touched = stream.reader_at(step), list[tuple[str, NDArray[np.bool_]]]()
 
     def watched(name: str, edit: Edit, editable: Editable) -> int:
-        old_tokens, old_flags = (
-            editable.tokens[0].copy(),
-            no_targets(editable.marks, len(tokens) - 1),
-        )
+        old_tokens = editable.tokens[0].copy()
+        old_flags = no_targets(editable.marks, len(tokens) - 1)
         edit(editable)
         tokens[:], flags = editable.tokens[0].tolist(), no_targets(editable.marks, len(tokens) - 1)
         for position in np.flatnonzero(flags != old_flags).tolist():

@@ -61,9 +61,8 @@ def compare_tokenizers(files: Iterable[tuple[TokenFile, Tokenizer | None]], repo
         if meanings is None or others is None:
             folder = theirs.folder if others is None else own.folder
             fault = f"To have their ids compared, put its {TOKENIZER_NAME} into {folder}."
-            fault += " Give each tokenizer's files a folder of their own first." * (
-                folder in shared
-            )
+            if folder in shared:
+                fault += " Give each tokenizer's files a folder of their own first."
         elif (n := _first_difference(meanings, others)) is not None:
             fault = (
                 f"The id {n:,} is {meanings[n]!r} in one and {others[n]!r} in the other. Tokenize "

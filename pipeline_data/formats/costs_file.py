@@ -23,10 +23,8 @@ def read_costs(store: Store, path: str, num_rows: int) -> CostTable:
     with store.open(path) as file:
         data = file.read(0, file.size_bytes)
     if len(data) == _HEADER.size + 2 * num_rows:
-        costs, (_, _, ends, _) = (
-            np.frombuffer(data, "<u2", -1, _HEADER.size),
-            _HEADER.unpack_from(data),
-        )
+        _, _, ends, _ = _HEADER.unpack_from(data)
+        costs = np.frombuffer(data, "<u2", -1, _HEADER.size)
         table = CostTable(ends.rstrip(b"\0").decode("latin-1"), costs)
         if data.startswith(_header(table)):
             return table

@@ -111,10 +111,8 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
             topology = Topology(dp_rank=self._dp_rank, dp_size=self._dp_size)
             end_step = None
         else:
-            topology, per_step = (
-                self._topology(),
-                per_step * self._trainer.gradient_accumulation_steps,
-            )
+            topology = self._topology()
+            per_step *= self._trainer.gradient_accumulation_steps
             steps_left = (
                 self._trainer.config.training.steps - self._trainer.engine.num_completed_steps
             )

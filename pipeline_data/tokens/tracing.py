@@ -147,10 +147,8 @@ class Tracer:
         if not len(numbers):
             return {number: [] for number in found}
         files, offsets = places + own.spans[0].file_index, starts - own.file_starts[places]
-        pieces, wanted = (
-            np.column_stack([files, offsets, stops - starts]),
-            (numbers + first).tolist(),
-        )
+        pieces = np.column_stack([files, offsets, stops - starts])
+        wanted = (numbers + first).tolist()
         for cursor, passes in self._passes(source, end_step):
             rows = stream.rows.of(source, cursor.seq_len, cursor.unit)
             for pass_index in passes:
@@ -171,10 +169,8 @@ class Tracer:
                 yield cursor, range(cursor.first_position // cursor.num_rows, last + 1)
 
     def _checked(self, source: int, number: int) -> int:
-        number, own = (
-            _checks.integer("document", number, None),
-            self._stream.corpus.documents[source],
-        )
+        number = _checks.integer("document", number, None)
+        own = self._stream.corpus.documents[source]
         if not (0 <= number < own.count or 0 <= number < self.whole_source(source).count):
             raise IndexError(
                 f"Source {own.source.name!r} has the documents 0 to "

@@ -84,12 +84,11 @@ def scan(
             "The file is damaged, or the dtype, vocab_size or tokenizer is wrong.",
         )
     if lacks_delimiter and not (ends and expected.follows_index):
+        other = ' Or give its source boundaries="index".' if ends else ""
         yield problem(
             "delimiter",
             f"never has the delimiter {expected.delimiter} in {where}, so its documents run "
-            "together. Check the id, and that it was added (Megatron needs --append-eod)."
-            + ' Or give its source boundaries="index".'
-            * bool(ends),
+            f"together. Check the id, and that it was added (Megatron needs --append-eod).{other}",
         )
     elif agreement and (joined := agreement.joined_documents(where)):
         if expected.follows_index:

@@ -126,10 +126,8 @@ def request_report(stream: TokenStream, phases: list[Report]) -> Report | None:
     reports = []
     for phase in phases:
         start, stop = phase["start_step"], phase["end_step"]
-        finder, sources = (
-            stream.finder_at(start),
-            stream.schedule.timeline.interval_at(start).sources,
-        )
+        finder = stream.finder_at(start)
+        sources = stream.schedule.timeline.interval_at(start).sources
         total = sum(
             drawn["tokens_drawn"] // finder.seq_len * requests_a_row(source, finder)
             for drawn, source in zip(phase["sources"], sources.tolist(), strict=True)

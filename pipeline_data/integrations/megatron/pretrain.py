@@ -148,10 +148,8 @@ class _Data:
                 )
 
     def _make_validation(self) -> Iterator[DataIterators]:
-        settings, (batch_size, micro_batch_size) = (
-            self._config.validation,
-            self._expected.eval_sizes,
-        )
+        settings = self._config.validation
+        batch_size, micro_batch_size = self._expected.eval_sizes
         if not (settings.full_validation or settings.eval_iters):
             return
         if not any(source.has_validation for source in self._recipe.sources):

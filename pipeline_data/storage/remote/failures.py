@@ -116,8 +116,10 @@ def failure_of(error: Exception) -> Failure:
         if code and _PASSING_CODE.search(code[1]):
             cause = Cause.PASSING
         detail = f"status {number}" + (f", {code[1]}" if code else "")
-        if region := re.search(r"<Region>([\w-]+)</Region>", text):
-            detail += f"; the server expects {region[1]}" * (cause is Cause.WRONG_REGION)
+        if cause is Cause.WRONG_REGION and (
+            region := re.search(r"<Region>([\w-]+)</Region>", text)
+        ):
+            detail += f"; the server expects {region[1]}"
         return Failure(cause or (Cause.PASSING if number >= 500 else Cause.REJECTED), detail)
     for sign, cause, detail in _SIGNS:
         if re.search(sign, text):
