@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from posixpath import basename, join
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..corpus.documents import open_ends, tag
 from ..corpus.source_files import stores_for
@@ -72,12 +71,13 @@ def side_file_of(rows: Rows) -> tuple[CachedStore, str]:
     source, recipe, first = rows.source, rows.recipe, os.fspath(rows.documents.spans[0].file)
     ending = f".{rows.seq_len}.{tag([rows.fingerprint(), recipe.delimiters])[1:]}.costs"
     path = (join(source.index_dir, basename(first)) if source.index_dir else first) + ending
-    return stores_for(recipe.allow).of(path, source.storage_options), path
+    stores = stores_for(recipe.allow, rows.documents.retry_seconds)
+    return stores.of(path, source.storage_options), path
 
 
 def computed(rows: Rows) -> CostTable:
     ends = ends_of(rows)
-    parts: list[NDArray[np.uint16]] = [coarse(costs, rows.seq_len) for costs in rows.all_costs()]
+    parts = [coarse(costs, rows.seq_len) for costs in rows.all_costs()]
     return CostTable(ends, np.concatenate(parts))
 
 

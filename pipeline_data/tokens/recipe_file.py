@@ -18,6 +18,7 @@ from ..batch.transforms import KINDS, kind_of
 from ..corpus.document_lists import DocumentList
 from ..errors import PipelineDataError, RecipeError, TokenFileError
 from ..formats.manifest import MANIFEST_NAME, RECIPE_NAME, Manifest
+from ..formats.tokenizer import is_definition
 from ..storage.paths import LOCAL, read_whole, store_of
 from ..storage.urls import is_url, trimmed, without_secrets
 
@@ -29,6 +30,7 @@ _WHOLE_NUMBERS = {
     *("max_seq_len", "pad_to_multiple", "prefix_id", "middle_id", "suffix_id"),
     *("min_count", "max_period", "start_tokens", "transition_steps"),
 }
+_AMOUNTS = {"weight", "passes", "max_passes", "fraction", "validation_fraction", "rate", "spm_rate"}
 _LISTS_OF_PATHS = ("paths", "validation_paths", "loss_mask_paths", "validation_loss_mask_paths")
 _MAX_BYTES = 2**28
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})")
@@ -188,9 +190,13 @@ def _arguments(
 def _value(key: str, value: Any, base_dir: str) -> Any:
     if key in ("index_dir", "select", "documents"):
         return _path(value, base_dir)
-    if key == "tokenizer":  # unless it is a name on Hugging Face
+    if (
+        key == "tokenizer"
+        and isinstance(value, str | os.PathLike)
+        and not is_definition(str(value))
+    ):
         path = _path(value, base_dir)
-        return path if isinstance(path, str) and os.path.exists(path) else value
+        return path if os.path.exists(path) else value  # else it is a name on Hugging Face
     if key == "transforms":
         return [_transform(table, base_dir) for table in (value if _is_list(value) else [value])]
     if key in _LISTS_OF_PATHS:
@@ -199,15 +205,7 @@ def _value(key: str, value: Any, base_dir: str) -> Any:
         return {name: _number(weight) for name, weight in _with_dotted_names(value)}
     if key == "batch_size_ramp" and isinstance(value, Mapping):
         return {name: _value(name, number, base_dir) for name, number in value.items()}
-    if key in (
-        "weight",
-        "max_passes",
-        "validation_fraction",
-        "rate",
-        "spm_rate",
-        "passes",
-        "fraction",
-    ):
+    if key in _AMOUNTS:
         return _number(value)
     if key in _WHOLE_NUMBERS:
         value = _number(value)

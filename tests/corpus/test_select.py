@@ -67,6 +67,9 @@ def test_a_list_of_numbers_is_a_part_of_the_recipe(source, tmp_path, given):
         (b"1 0.9\n2 0.8\n", "several columns"),
         (b"web-17\n", "no list of documents.*web-17"),
         (saved(np.save, [True, False]), "flatnonzero"),
+        (b"0\n1\n1\n" * 20, "60 entries, and none above 1, like a flag"),
+        (saved(np.save, np.arange(100) % 6), "none above 5, like a flag or a score"),
+        (saved(np.save, np.float32([2**24 + 1])), "float32, which rounds"),
         (saved(np.save, CHOSEN)[:-3], "no list of documents"),
         (None, "does not exist"),
     ],
@@ -106,3 +109,14 @@ def test_two_sources_of_the_same_files_may_not_train_on_what_the_other_holds_out
     for other in ({"select": [others[0], held_out[-1]]}, {}, {"shuffle": "rows"}):
         with pytest.raises(RecipeError, match="'b' trains on tokens .* that source 'a' holds out"):
             stream_of(holder, replace(source, name="b", **other))
+
+
+def test_a_list_may_name_documents_of_the_validation_paths_as_find_writes_it(source, tmp_path):
+    held_out = write_megatron(tmp_path / "v", 101 + np.arange(12), lengths=[4] * 3)
+    source = replace(source, validation_paths=held_out, select=[*CHOSEN, 22])
+    assert trained_on(source) == CHOSEN
+    assert stream_of(source, split="validation").num_windows == {"a": 3}
+    with pytest.raises(RecipeError, match="has the number 23, but .* from 0 to 22"):
+        stream_of(replace(source, select=[1, 23]))
+    with pytest.raises(RecipeError, match="no document to train on"):
+        stream_of(replace(source, select=[22]))
