@@ -6,7 +6,7 @@ from typing import Any
 from . import _checks
 from .errors import RecipeError, TokenFileError
 
-# docs/refusals.md explains them.
+# docs/reference/limits.md explains them.
 WORDS = (
     *("missing_masks", "cut_chats", "mixed_tokenizers", "missing_files", "same_tokens"),
     *("touched_files", "zeros", "short_table", "wrong_dtype", "wrong_delimiter", "large_holdout"),

@@ -1,6 +1,6 @@
 """How `set_epoch` and a loaded state decide where an iteration starts.
 
-The samplers and `SourceDataset` all follow this one rule, which docs/samplers.md states.
+The samplers and `SourceDataset` all follow this one rule. See docs/reference/other_loaders.md.
 """
 
 from typing import Generic, Protocol, TypeVar

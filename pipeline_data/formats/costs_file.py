@@ -1,4 +1,4 @@
-"""The `.costs` files that the `index` command writes. docs/formats.md has their layout."""
+"""The `.costs` files that the `index` command writes. docs/reference/files.md has their layout."""
 
 import struct
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The `.ends` files that the `index` command writes. docs/formats.md has their layout."""
+"""The `.ends` files that the `index` command writes. docs/reference/files.md has their layout."""
 
 import os
 import struct

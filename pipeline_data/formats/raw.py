@@ -126,8 +126,8 @@ def _refuse_containers(candidate: Candidate) -> None:
         return
     raise TokenFileError(
         f"{candidate.path} is {kind}, which holds more than tokens. Convert it: read its records "
-        f'with {reader}, and give them to `TokenWriter`. "Other containers" in docs/tokenize.md '
-        "shows how."
+        f'with {reader}, and give them to `TokenWriter`. "Other containers" in '
+        "docs/reference/files.md shows how."
     )
 
 

@@ -1,4 +1,4 @@
-"""A recipe as the data of torchtitan's `Trainer` and `Validator`. See docs/torchtitan.md."""
+"""A recipe under torchtitan's `Trainer` and `Validator`. See docs/reference/trainers.md."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping

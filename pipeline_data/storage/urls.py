@@ -33,7 +33,7 @@ _SIGNING_FIELD = re.compile(r"s[a-z]{1,4}=|[^=]*(x-amz|x-goog|sig|token|expir|po
 
 
 class Options(NamedTuple):
-    """`storage_options` with their defaults. docs/object_storage.md explains them."""
+    """`storage_options` with their defaults. docs/reference/object_storage.md explains them."""
 
     endpoint: str | None = None
     region: str | None = None

@@ -93,8 +93,8 @@ class _PerFile:
 class ReadOnceDataset:
     """One stage of a run over weighted files, in the order that NumPy's generator defines.
 
-    It is for runs that already rely on that order, whose limits docs/read_once.md lists. A new
-    run should use `Recipe`.
+    It is for runs that already rely on that order, whose limits
+    docs/reference/other_loaders.md lists. A new run should use `Recipe`.
 
     Args:
         bin_paths: The token files.

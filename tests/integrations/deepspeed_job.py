@@ -12,7 +12,7 @@ from tests.integrations.support import NUM_LAYERS, Weights, example
 
 LEARNING_RATE = 0.5
 NAMES = {"torch": torch, "F": F}
-exec(example("deepspeed.md", "model.py"), NAMES)
+exec(example("reference/trainers.md", "model.py"), NAMES)
 
 
 class Layer(Weights):
@@ -43,7 +43,7 @@ def train(num_stages, num_steps, checkpoint=None, batch_size=8):
     names = {"engine": engine, "num_steps": num_steps, "checkpoint": checkpoint}
     names["stream"] = TokenStream(Recipe.from_toml("recipe.toml"))
     try:
-        exec(example("deepspeed.md", most_lines=14), NAMES | names)
+        exec(example("guide.md", "train_deepspeed.py", most_lines=14), NAMES | names)
     except RecipeError as error:
         return str(error)
     return losses, model.state_dict()

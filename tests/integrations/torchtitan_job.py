@@ -131,7 +131,7 @@ def of_all_stages(trainer, value_of):
 def run(case):
     """The trainer's losses, and beside them those of the documents run one by one."""
     sys.modules["my_configs"] = types.SimpleNamespace(llama3=lambda: users_config(case))
-    exec(example("torchtitan.md", "recipe_configs.py"), names := {})
+    exec(example("guide.md", "recipe_configs.py"), names := {})
     config = names["llama3_on_a_recipe"]()
     for own in (config.dataloader, config.validator.dataloader):
         own.cross_document_attention = case.get("cross_document_attention", False)

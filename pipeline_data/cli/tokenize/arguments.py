@@ -8,7 +8,7 @@ from typing import Any
 
 from ..argument_types import TOKENIZER, up_to
 
-# Refusals that rest on strong evidence and not on proof. docs/tokenize.md explains them.
+# Refusals that rest on strong evidence and not on proof. docs/reference/limits.md lists them.
 ALLOW_WORDS = (
     *("mixed_splits", "copies", "dropped_keys"),
     *("dropped_text", "dropped_thoughts", "dropped_calls", "dropped_tools"),

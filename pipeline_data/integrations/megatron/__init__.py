@@ -1,4 +1,4 @@
-"""A recipe under Megatron's `pretrain`, or under its schedules alone. See docs/megatron.md."""
+"""A recipe under Megatron's `pretrain`, or its schedules alone. See docs/reference/trainers.md."""
 
 from .flags import recipe_from_args
 from .iterators import DataIterators, packed_seq_params, topology

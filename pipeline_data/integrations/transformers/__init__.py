@@ -1,4 +1,4 @@
-"""A stream under transformers' `Trainer` and TRL's `SFTTrainer`. See docs/transformers.md."""
+"""A stream under transformers' `Trainer` and TRL's `SFTTrainer`. See docs/reference/trainers.md."""
 
 from .dataset import StreamDataset
 

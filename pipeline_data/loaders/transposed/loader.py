@@ -34,7 +34,7 @@ class TransposedLoader(Loader):
     """Shares the loading of any data among the PP ranks. It yields each step as a list of dicts.
 
     After a `break` the next loop goes on. After the end, or after `set_epoch`, it starts a new
-    pass over the iterable. docs/transposed.md has the details.
+    pass over the iterable. docs/reference/other_loaders.md has the details.
 
     Args:
         owned_micro_batches: An iterable of this rank's own micro-batches, in order, such as a

@@ -132,7 +132,7 @@ def run(flags, recipe=None, provider=None):
     try:
         if recipe and not provider:
             os.chdir(recipe)
-            exec(example("megatron.md", "pretrain_gpt.py"), names)
+            exec(example("guide.md", "pretrain_gpt.py"), names)
         else:
             allowing = partial(megatron.provider, allow="wrong_delimiter")
             makers = {"one by one": one_by_one, "by hand": by_hand, "allowing": allowing}

@@ -147,7 +147,8 @@ def train_with_megatron(folder, pp, virtual):
         checkpoint, bytes_received = {}, 0
         for first, stop in ((0, 3), (3, NUM_STEPS)):  # a run, and its resumption
             names = {"first_iteration": first, "train_iters": stop, "train_step": train_step}
-            exec(example("megatron.md"), names := names | {"checkpoint": checkpoint})
+            names = names | {"checkpoint": checkpoint}
+            exec(example("reference/trainers.md"), names)
             dist.barrier()
             bytes_received += names["data"].loader.stats["bytes_received"]
             names["data"].loader.close()

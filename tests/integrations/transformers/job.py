@@ -25,7 +25,7 @@ def train(checkpoint, name="train.py", **settings):
     names = {"TrainingArguments": tf.TrainingArguments, "Trainer": tf.Trainer, "model": model}
     names |= {"settings": SETTINGS | {"output_dir": f"{name}.out"} | settings}
     names |= {"checkpoint": checkpoint, "tokenizer": models.tokenizer()}
-    exec(example("transformers.md", name), names)
+    exec(example("guide.md", name), names)
     trainer = names["trainer"]
     return {
         "rows": [row.tolist() for row in seen if len(row) == SEQ_LEN],  # not the proof's

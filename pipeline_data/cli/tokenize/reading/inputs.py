@@ -58,7 +58,7 @@ def find_sources(arguments: argparse.Namespace, out: Path) -> Sources:
         if _CONTAINER.fullmatch(os.path.basename(path)):
             raise TextFileError(
                 f"{path} is a container of another loader (MDS, litData or Modalities). Convert "
-                'it as docs/tokenize.md shows under "Other containers".'
+                'it as docs/reference/files.md shows under "Other containers".'
             )
     if "copies" not in arguments.allow:
         _refuse_copies(paths)
