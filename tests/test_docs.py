@@ -14,12 +14,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import pipeline_data
+from pipeline_data._allow import WORDS
+from pipeline_data.cli.tokenize.arguments import ALLOW_WORDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *ROOT.glob("BUILD.md"), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *ROOT.glob("BUILD.md"), *sorted((ROOT / "docs").rglob("*.md"))]
+SOURCE_SUFFIXES = (".py", ".pyi", ".pyx", ".pxi", ".h")
 BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks_to_run(page):
@@ -39,8 +47,10 @@ def run(command, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [*filter(blocks_to_run, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(blocks_to_run, PAGES)], ids=name_of)
 def test_the_examples_run(page, tmp_path):
+    if page.name == "guide.md" and torch.__version__ < "2.7":
+        pytest.skip("this torch's pipeline schedules have no scale_grads")
     script = ""
     for info, body in [*blocks_to_run(page), ("sh run", "")]:
         if info == "python":
@@ -55,7 +65,7 @@ def test_the_examples_run(page, tmp_path):
             file.write_text(body)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text())
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -64,6 +74,46 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = [ROOT / name for name in ("pipeline_data", "csrc", "tools", "tests")]
+    files = [f for folder in folders for f in folder.rglob("*") if f.suffix in SOURCE_SUFFIXES]
+    named = {(f, page) for f in files for page in re.findall(r"docs/[\w/]+\.md", f.read_text())}
+    assert named
+    assert not [(file, page) for file, page in named if not (ROOT / page).exists()]
+
+
+def test_the_reference_lists_all_its_pages():
+    index = ROOT / "docs" / "reference" / "README.md"
+    for page in set(index.parent.glob("*.md")) - {index}:
+        assert f"]({page.name})" in index.read_text()
+
+
+def test_the_manual_has_every_public_name_and_every_word_of_allow():
+    manual = "".join(page.read_text() for page in PAGES)
+    for name in [*pipeline_data.__all__, *WORDS, *ALLOW_WORDS]:
+        assert re.search(rf"\b{name}\b", manual), name
+
+
+@pytest.mark.slow
+def test_the_keywords_for_a_hugging_face_model_keep_documents_apart(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **sizes))
+    np.save(tmp_path / "tokens.npy", np.arange(1000) % 7)
+    sources = [pipeline_data.Source("a", tmp_path / "tokens.npy")]
+    recipe = pipeline_data.Recipe(sources, seq_len=16, global_batch_size=2, eot_token_id=0)
+    stream = pipeline_data.TokenStream(recipe)
+    with pipeline_data.PipelineLoader(stream, micro_batch_size=2) as loader:
+        micro = next(iter(loader)).micro(0)
+
+    blocks = dict(BLOCK.findall((ROOT / "docs" / "reference" / "trainers.md").read_text()))
+    names = {"model": model, "micro": micro, "F": torch.nn.functional}
+    exec(blocks["py file=own_loop.py"], names)
+    documents = micro.input_ids.flatten().split(micro.cu_seqlens.diff().tolist())
+    one_by_one = torch.cat([model(document[None]).logits[0] for document in documents])
+    torch.testing.assert_close(names["logits"].flatten(0, 1), one_by_one)
 
 
 EXPORTS = {name: getattr(pipeline_data, name) for name in pipeline_data.__all__}
