@@ -287,12 +287,13 @@ def test_no_layout_is_guessed_when_a_launcher_has_announced_a_world(stream, monk
         Topology.data_parallel()
 
 
-def test_stats_are_flat_and_count_consumed_steps(stream):
-    loader = PipelineLoader(stream, micro_batch_size=2)
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_stats_are_flat_and_count_consumed_steps(stream, prefetch):
+    loader = PipelineLoader(stream, micro_batch_size=2, prefetch=prefetch)
     assert set(loader.stats.values()) == {0}
     steps_of(loader, 2)
     stats = loader.stats
-    assert stats.pop("wait_seconds") > 0
+    assert stats.pop("wait_seconds") > 0 or prefetch  # then the steps may have been ready
     assert stats == {
         "steps": 2,
         "bytes_read": 9 * (24 * 4 + 8 * 2),

@@ -27,7 +27,8 @@ class LoaderSteps(Contender):
         self._make = partial(
             PipelineLoader, stream, topology, micro_batch_size=8, fields=work.fields, **options
         )
-        self._loop = iter(self._make())
+        self.loader = self._make()
+        self._loop = iter(self.loader)
 
     def calls(self, steps: range) -> Iterator[Any]:
         """For the check."""

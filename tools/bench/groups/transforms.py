@@ -19,15 +19,15 @@ from pipeline_data import (
     Exclude,
     FillInTheMiddle,
     MaskRepeats,
-    PipelineLoader,
     Recipe,
     Source,
     TokenStream,
 )
 
 from ..checks import require
-from ..contenders import RATE
+from ..contenders import FOUR_FIELDS, RATE, work_of
 from ..corpus import EOT, LARGEST_ID, SEQ_LEN, STEP_ROWS, STEP_TOKENS, Corpus, write_index
+from ..loaders import LoaderSteps
 from ..processes import in_a_process
 from ..results import Case
 from ..setting import Setting
@@ -56,24 +56,18 @@ def _stream(paths: Any, *transforms: Any, eot: int = EOT) -> TokenStream:
     return TokenStream(recipe)
 
 
-def _rate(stream: TokenStream, turn: int, num_steps: int) -> float:
-    steps: dict[str, Any] = {"start_step": turn * num_steps, "end_step": (turn + 1) * num_steps}
-    with PipelineLoader(stream, micro_batch_size=8, **steps) as loader:
-        start = time.perf_counter()
-        for _ in loader:
-            pass
-        seconds = time.perf_counter() - start
-    for counter in stream.changes.counters:
-        require(loader.stats[counter] or "mask_repeats" in counter, f"{counter} has done nothing")
-    return num_steps * STEP_TOKENS / seconds / 1e6
-
-
 def _loader_rates(setting: Setting, corpus: Corpus) -> Case:
     plain = _stream(corpus.paths)
     listed = range(0, plain.corpus.documents[0].count, 300)
     transforms = Exclude(listed), FillInTheMiddle(*_SENTINELS), MaskRepeats()
     streams = {"plain": plain} | {type(t).__name__: _stream(corpus.paths, t) for t in transforms}
-    turns = in_turns(streams, setting.size(11, 1), partial(_rate, num_steps=setting.size(64, 8)))
+    work = replace(work_of(corpus, plain, STEP_ROWS, FOUR_FIELDS), clock=time.process_time)
+    loaders = {name: LoaderSteps(work, stream) for name, stream in streams.items()}
+    steps = range(setting.turn_steps)
+    turns = in_turns(loaders, setting.turns, lambda loader, _: loader.rate(steps))
+    for name in ("Exclude", "FillInTheMiddle"):
+        (counter,) = streams[name].changes.counters
+        require(loaders[name].loader.stats[counter], f"{counter} has done nothing")
     case = Case("PipelineLoader with a transform, 128 rows a step", RATE, turns)
     for name in list(streams)[1:]:
         case.compare(name, "plain", "percent", at_least=0.7)
