@@ -234,6 +234,10 @@ cdef class Assembly:
             is_cold or num_rows * seq_len > CACHED_POSITIONS,
         )
 
+    cdef bint has_fields(self) noexcept:
+        cdef Row row = self.first_row
+        return row.input_ids or row.targets or row.segment_ids or row.position_ids
+
     def fill(self, rows, tokens, marks):
         """Assemble row `rows[i]` from `tokens[i]`, which is bytes, and from `marks[i]` if any."""
         cdef Compact compact = Compact(rows, tokens, marks, self.first_row.seq_len, 1)

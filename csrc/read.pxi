@@ -22,6 +22,7 @@ cdef struct Job:  # what one call reads, and where it goes
     int width
     uint8_t* tokens  # the compact rows, or NULL
     const Row* first_row  # the fields, or NULL
+    const void* editing  # see edits.pxi, or NULL
 
 cdef struct Share:  # one thread's rows of a job
     const Job* job
@@ -139,15 +140,21 @@ cdef int read_mask(Share* share, int64_t column) noexcept nogil:
     return OK if share.bad_index < 0 else BAD_MASK
 
 
-cdef inline uint32_t finish_row(const Share* share, const void* tokens) noexcept nogil:
-    """Add the mask to the row's marks, and assemble it if that is wanted."""
+cdef inline uint32_t finish_row(const Share* share, uint8_t* tokens) noexcept nogil:
+    """Add the mask to the row's marks, and edit and assemble it if that is wanted.
+
+    Returns the largest id that was read, or 0 if neither has looked at the ids.
+    """
     cdef const Job* job = share.job
     cdef uint8_t* marks = <uint8_t*>marks_of_row(job.marks, share.row, job.seq_len)
+    cdef uint32_t before_edits = 0, largest = 0
     if share.has_mask:  # a position's target is the next token
         mark_masked(marks + plane_bytes(job.seq_len), share.mask + 1, job.seq_len)
-    if not job.first_row:
-        return 0
-    return assemble_row(job.first_row[0], share.row, tokens, job.width, marks)
+    if job.editing:
+        before_edits = edit_row(share, tokens, marks)
+    if job.first_row:
+        largest = assemble_row(job.first_row[0], share.row, tokens, job.width, marks)
+    return before_edits if job.editing else largest
 
 
 cdef int read_row(Share* share, uint8_t* tokens, bint checks_each) noexcept nogil:
@@ -191,6 +198,8 @@ cdef int read_row(Share* share, uint8_t* tokens, bint checks_each) noexcept nogi
     memset(tokens + filled * job.width, 0, (room - filled) * job.width)
     if finish_row(share, tokens) < least_limit:
         return OK
+    if job.editing:  # its marks are changed now, so leave the step to Python
+        return BAD_ID
     share.piece = first_piece
     return read_row(share, tokens, True)
 

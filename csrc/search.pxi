@@ -122,6 +122,18 @@ cdef void search_in_threads(Worker whole, int num_threads, bint cached_first) no
     check_indexes_read(whole.task, whole.stop)
 
 
+cdef bint search_all(Worker whole, int num_threads) noexcept nogil:
+    """Whether every task has succeeded."""
+    cdef Task* task = whole.task
+    while task < whole.stop and task.outcome == OK:
+        task += 1
+    if task < whole.stop:
+        search_in_threads(whole, num_threads, True)
+    while task < whole.stop and task.outcome == OK:
+        task += 1
+    return task == whole.stop
+
+
 cdef int list_documents(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
     """As pieces, with the document's number in its file as the column. Empty ones are left out."""
     cdef int64_t i, length

@@ -7,6 +7,7 @@ cdef struct Scratch:  # of one call
     Buffer tasks
     Buffer marks
     Buffer pieces
+    Buffer searched
 
 cdef struct Wanted:  # of one step
     int64_t step
@@ -16,6 +17,16 @@ cdef struct Wanted:  # of one step
     uint8_t* tokens  # the compact rows, or NULL
     uint8_t* marks  # theirs, or NULL
     int num_threads
+    PyObject* edits  # or NULL
+    int64_t* touched  # for each edit, or NULL
+
+
+cdef Wanted wanted_of(int64_t step, Held rows, Edits edits, int num_threads) noexcept:
+    cdef Wanted wanted
+    memset(&wanted, 0, sizeof(wanted))
+    wanted.step, wanted.rows, wanted.count = step, <int64_t*>rows.view.buf, rows.view.shape[0]
+    wanted.num_threads, wanted.edits = num_threads, <PyObject*>edits if edits else NULL
+    return wanted
 
 
 cdef void free_scratch(Scratch* scratch) noexcept nogil:
@@ -23,6 +34,7 @@ cdef void free_scratch(Scratch* scratch) noexcept nogil:
     free(scratch.tasks.data)
     free(scratch.marks.data)
     free(scratch.pieces.data)
+    free(scratch.searched.data)
 
 
 cdef void copy_sources(const Draw* draws, Py_ssize_t count, Held to, Py_ssize_t row) noexcept nogil:
@@ -50,17 +62,22 @@ cdef class Steps:
     A round is some steps that follow each other, with the same `rows` of each. `sources` has the
     shape [steps, rows], and gets what they draw.
 
+    `rule` is an assembly without outputs.
+
     Attributes:
-        needs_marks: Whether compact rows must have marks.
+        needs_marks: Whether compact rows must have marks even without edits.
     """
 
     cdef Schedule schedule
     cdef Reader reader
+    cdef Assembly rule
     cdef tuple finders  # by source. It is replaced, never changed, so a call keeps its own.
     cdef readonly bint needs_marks
 
-    def __cinit__(self, Schedule schedule not None, Reader reader not None):
-        self.schedule, self.reader, self.finders = schedule, reader, ()
+    def __cinit__(self, Schedule schedule not None, Reader reader not None, Assembly rule not None):
+        self.schedule, self.reader, self.rule, self.finders = schedule, reader, rule, ()
+        self.check(rule, 0)
+        require(not rule.has_fields(), "the rule must have no outputs")
         self.needs_marks = reader.files.has_masks
 
     def set_finder(self, tuple sources not None, RowFinder finder not None):
@@ -72,12 +89,11 @@ cdef class Steps:
             finders[source] = finder
         self.finders, self.needs_marks = tuple(finders), self.needs_marks or finder.needs_marks
 
-    def fill(self, int64_t step, rows, Assembly assembly not None):
+    def fill(self, int64_t step, rows, Edits edits, Assembly assembly not None):
         """Whether it has filled `assembly` with an array of `rows` of the step."""
         cdef Held held = hold_numbers(rows)
-        cdef Wanted wanted = Wanted(
-            step, <int64_t*>held.view.buf, held.view.shape[0], &assembly.first_row, NULL, NULL, 1
-        )
+        cdef Wanted wanted = wanted_of(step, held, edits, 1)
+        wanted.first_row = &assembly.first_row
         self.check(assembly, wanted.count)
         cdef tuple finders = self.finders
         cdef Scratch scratch
@@ -89,11 +105,20 @@ cdef class Steps:
         return num_bytes >= 0
 
     def read(
-        self, int64_t first_step, rows, sources, int num_threads, tuple outputs, tokens, marks
+        self,
+        int64_t first_step,
+        rows,
+        Edits edits,
+        sources,
+        int num_threads,
+        tuple outputs,
+        tokens,
+        marks,
     ):
         """Read a round into a `StepOutputs` for each step, or else into compact rows.
 
-        For each step up to the first that it cannot make, it returns the bytes that it has read.
+        For each step up to the first that it cannot make, it returns a list: the bytes that it has
+        read, and the tokens that each of `edits` has touched.
         """
         cdef Held held = hold_numbers(rows)
         cdef Py_ssize_t done = 0, num_steps = len(sources), count = held.view.shape[0]
@@ -101,14 +126,14 @@ cdef class Steps:
         cdef Held drawn = hold_output(sources, sizeof(int64_t), num_steps, count)
         cdef Held held_tokens = hold_output(tokens, 1, num_steps * count, row_bytes)
         cdef Held held_marks = hold_output(marks, 1, num_steps * count, marks_bytes(seq_len))
-        cdef Wanted wanted = Wanted(first_step, <int64_t*>held.view.buf, count, NULL, NULL, NULL, 1)
+        cdef Wanted wanted = wanted_of(first_step, held, edits, num_threads)
         wanted.tokens, wanted.marks = <uint8_t*>held_tokens.view.buf, <uint8_t*>held_marks.view.buf
-        wanted.num_threads = num_threads
         require(num_threads > 0, "num_threads must be positive")
         require(<size_t>wanted.tokens % self.reader.width == 0, "the tokens must be aligned")
         if outputs is not None:
             self.check_all(outputs, num_steps, count)
-        cdef array sizes = new_numbers(num_steps)
+        cdef Py_ssize_t width = 1 + (len(edits.edits) if edits else 0)
+        cdef array counts = clone(NO_NUMBERS, num_steps * width, True)
         cdef tuple finders = self.finders
         cdef PyObject* own = NULL
         cdef Scratch scratch
@@ -118,8 +143,9 @@ cdef class Steps:
                 if outputs is not None:
                     own = item_of(<PyObject*>outputs, done)
                     wanted.first_row = &(<StepOutputs>own).assembly.first_row
-                numbers_of(sizes)[done] = self.make(<PyObject*>finders, wanted, &scratch)
-                if numbers_of(sizes)[done] < 0:
+                wanted.touched = numbers_of(counts) + done * width + 1
+                numbers_of(counts)[done * width] = self.make(<PyObject*>finders, wanted, &scratch)
+                if numbers_of(counts)[done * width] < 0:
                     break
                 if own:
                     (<StepOutputs>own).count_segments()
@@ -129,7 +155,7 @@ cdef class Steps:
                     wanted.tokens += count * row_bytes
                 wanted.marks = <uint8_t*>marks_of_row(wanted.marks, count, seq_len)
             free_scratch(&scratch)
-        return sizes.tolist()[:done]
+        return [counts[step * width:(step + 1) * width].tolist() for step in range(done)]
 
     def assemble(self, int64_t first_step, rows, sources not None, tuple outputs not None, shares):
         """Fill a round's `outputs` from the compact rows of all its readers.
@@ -185,7 +211,7 @@ cdef class Steps:
         ):
             return -1
         job.first_row, job.tokens, job.marks = wanted.first_row, wanted.tokens, wanted.marks
-        if self.needs_marks and count and not job.marks:
+        if (self.needs_marks or wanted.edits) and count and not job.marks:
             if job.tokens or not reserve(&scratch.marks, count, marks_bytes(job.seq_len)):
                 return -1
             job.marks = <uint8_t*>scratch.marks.data
@@ -195,8 +221,19 @@ cdef class Steps:
         free_pieces(<Task*>scratch.tasks.data, wanted.count)
         if not is_planned:
             return -1
-        cdef Share whole = whole_job(&job, 0, wanted.count)
-        run_job(&whole, wanted.num_threads, True)
+        cdef Editing editing = Editing(
+            wanted.edits, &self.rule.first_row, <Draw*>scratch.draws.data, NULL, 0, wanted.touched
+        )
+        cdef Share whole = whole_job(&job, 0, count)
+        whole.outcome = TO_DO
+        if wanted.edits:
+            job.editing = &editing
+        if not wanted.edits or (<Edits>wanted.edits).search(
+            &editing, &job, &scratch.searched, wanted.num_threads
+        ):
+            whole.outcome = OK
+            run_job(&whole, wanted.num_threads, True)
+        free_pieces(editing.searched, editing.num_searched)
         return stored_bytes(&job) if whole.outcome == OK else -1
 
 
@@ -206,7 +243,6 @@ cdef bint find_rows(
     cdef const Draw* draws = <const Draw*>scratch.draws.data
     cdef Task* tasks = <Task*>scratch.tasks.data
     cdef Worker whole = new_tasks(tasks, wanted.count, job.seq_len, job.marks)
-    cdef bint needs_search = False
     cdef PyObject* finder
     cdef Py_ssize_t i
     for i in range(wanted.count):
@@ -221,13 +257,7 @@ cdef bint find_rows(
         tasks[i].outcome = (<RowFinder>finder).begin(draws[i], &tasks[i])
         if tasks[i].outcome != OK and tasks[i].outcome != TO_DO:
             return False
-        needs_search |= tasks[i].outcome == TO_DO
-    if needs_search:
-        search_in_threads(whole, wanted.num_threads, True)
-    for i in range(wanted.count):
-        if tasks[i].outcome != OK:
-            return False
-    return True
+    return search_all(whole, wanted.num_threads)
 
 
 cdef bint plan_job(Job* job, Py_ssize_t num_rows, Scratch* scratch) noexcept nogil:

@@ -18,6 +18,12 @@ cdef struct Cuts:  # how a segment is to be rearranged. batch/fill_in_the_middle
     int64_t first_draw  # the random numbers below 2**32 that gave those two places
     int64_t second_draw
 
+cdef struct RowFacts:  # what an edit may need to know of a row
+    Draw draw
+    const Task* searched  # for each of its pieces, in `window`, the documents that it overlaps
+    Py_ssize_t num_searched
+    uint8_t* scratch  # 8 bytes for each of its tokens
+
 
 cdef inline uint32_t token_at(Edited row, int64_t i) noexcept nogil:
     return (<uint16_t*>row.tokens)[i] if row.width == 2 else (<uint32_t*>row.tokens)[i]
@@ -31,6 +37,16 @@ cdef inline bint is_blank(Edited row, int64_t i) noexcept nogil:
 cdef inline int64_t segment_stop(Edited row, int64_t start) noexcept nogil:
     """A segment that the row's end cuts off has the row's last target too."""
     return min(next_bit(row.ends, start, row.seq_len), row.seq_len) + 1
+
+
+cdef int64_t blank(Edited row, int64_t start, int64_t stop) noexcept nogil:
+    """These tokens become 0, and none is a target or has one. Returns how many are inputs."""
+    start, stop = max(0, start), min(stop, row.seq_len + 1)
+    if start >= stop:
+        return 0
+    memset(row.tokens + start * row.width, 0, (stop - start) * row.width)
+    set_bits(row.no_target, max(0, start - 1), min(stop, row.seq_len))
+    return min(stop, row.seq_len) - start
 
 
 cdef inline bint repeats_at(Edited row, int64_t i, int64_t period) noexcept nogil:
@@ -110,119 +126,140 @@ cdef void rearrange(Edited row, Cuts cuts, const uint32_t* ids, uint8_t* scratch
         at += 1 + sizes[part]
 
 
+@cython.auto_pickle(False)
+cdef class Edit:
+    """A built-in transform of one source."""
+
+    cdef int64_t apply(self, Edited row, RowFacts facts) noexcept nogil:
+        """Returns how many tokens it has touched."""
+        return 0
+
+
 @cython.final
 @cython.auto_pickle(False)
-cdef class RowEditor:
-    """For some rows' `tokens`, as bytes, and `marks`. A change returns how many it has touched."""
+cdef class Exclusion(Edit):
+    """The tokens of the documents in `numbers`, which is sorted, become 0 and no target.
 
-    cdef Held tokens, marks
-    cdef int64_t num_rows
-    cdef Edited first
+    `indexes` has the source's files, from `first_file` on. For each, `shifts` has what turns a
+    document's number in the file into that in the source.
+    """
 
-    def __cinit__(self, tokens not None, marks not None, int64_t seq_len):
-        require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
-        self.tokens = hold(tokens, 2, 1, PyBUF_WRITABLE)
-        self.num_rows = self.tokens.view.shape[0]
-        self.marks = hold_output(marks, 1, self.num_rows, marks_bytes(seq_len))
-        cdef int width = 2 if self.tokens.view.shape[1] == 2 * (seq_len + 1) else 4
-        require(self.tokens.view.shape[1] == width * (seq_len + 1), "a row has seq_len + 1 tokens")
-        require(<size_t>self.tokens.view.buf % width == 0, "the tokens must be aligned")
-        cdef uint8_t* ends = <uint8_t*>self.marks.view.buf
-        cdef uint8_t* first = <uint8_t*>self.tokens.view.buf
-        self.first = Edited(first, width, seq_len, ends, ends + plane_bytes(seq_len))
+    cdef Indexes indexes
+    cdef Held shifts, numbers
+    cdef int64_t first_file
 
-    cdef inline Edited row(self, int64_t number) noexcept nogil:
-        cdef Edited row = self.first
-        row.tokens += number * (row.seq_len + 1) * row.width
-        row.ends += number * marks_bytes(row.seq_len)
-        row.no_target += number * marks_bytes(row.seq_len)
-        return row
+    def __cinit__(self, Indexes indexes not None, int64_t first_file, shifts, numbers):
+        self.indexes, self.first_file = indexes, first_file
+        self.shifts, self.numbers = hold_numbers(shifts), hold_numbers(numbers)
 
-    cdef array checked(self, values, Py_ssize_t num_columns):
-        """A copy of a table, end to end, whose first column has the numbers of rows."""
-        cdef array copy = copy_of_numbers(values)
-        cdef Py_ssize_t i, count = len(copy)
-        require(count % num_columns == 0, "a table is incomplete")
-        for i in range(count // num_columns):
-            require(0 <= numbers_of(copy)[i * num_columns] < self.num_rows, "no such row")
-        return copy
-
-    def blank(self, ranges):
-        """For each (row, start, stop): its tokens become 0, and none is a target or has one."""
-        cdef array table = self.checked(ranges, 3)
-        cdef const int64_t* own = numbers_of(table)
-        cdef int64_t i, start, stop, total = 0, count = len(table)
-        cdef Edited row
-        with nogil:
-            for i in range(0, count, 3):
-                row = self.row(own[i])
-                start, stop = max(0, own[i + 1]), min(own[i + 2], row.seq_len + 1)
-                if start < stop:
-                    memset(row.tokens + start * row.width, 0, (stop - start) * row.width)
-                    set_bits(row.no_target, max(0, start - 1), min(stop, row.seq_len))
-                    total += min(stop, row.seq_len) - start
-        return total
-
-    def mask_repeats(self, rows, int64_t min_count, int64_t max_period):
-        cdef array table = self.checked(rows, 1)
-        cdef int64_t i, start, stop, period, total = 0, count = len(table)
-        cdef Edited row
-        require(min_count > 1, "a run has two repeats or more")
-        with nogil:
-            for i in range(count):
-                row, start = self.row(numbers_of(table)[i]), 0
-                while start < row.seq_len:
-                    stop = min(segment_stop(row, start), row.seq_len)
-                    for period in range(1, min(max_period, (stop - start) // min_count) + 1):
-                        if has_run(row, start, stop, period, min_count):
-                            set_bits(row.no_target, start, stop)
-                            total += stop - start
-                            break
-                    start = stop
-        return total
-
-    def choose(self, draws, uint64_t key, double rate, double spm_rate, int64_t eot, int64_t bos):
-        """For each (row, pass, number): the `Cuts` of its segments that are chosen, end to end."""
-        cdef array table = self.checked(draws, 3)
-        cdef const int64_t* own = numbers_of(table)
-        cdef int64_t i, start, count = len(table), num_chosen = 0
-        cdef uint64_t row_key, segment_key
-        cdef Buffer chosen = Buffer(NULL, 0)
-        cdef Cuts cuts
-        cdef Edited row
-        cdef bint has_room = True
-        with nogil:
-            for i in range(0, count, 3):
-                row, start = self.row(own[i]), 0
-                row_key = extend_key(extend_key(key, own[i + 1]), own[i + 2])
-                while start < row.seq_len and has_room:
-                    segment_key = extend_key(row_key, start)
-                    cuts.row, cuts.start, cuts.stop = own[i], start, segment_stop(row, start)
-                    start = cuts.stop
-                    if choose_cuts(row, &cuts, segment_key, rate, spm_rate, eot, bos):
-                        has_room = reserve(&chosen, num_chosen + 1, sizeof(Cuts))
-                        if has_room:
-                            (<Cuts*>chosen.data)[num_chosen] = cuts
-                            num_chosen += 1
-        cdef Found found = Found(chosen, num_chosen * (sizeof(Cuts) // sizeof(Placed)))
-        return as_triples(&found, has_room)
-
-    def rearrange(self, all_cuts, uint32_t prefix_id, uint32_t middle_id, uint32_t suffix_id):
-        cdef array table = self.checked(all_cuts, sizeof(Cuts) // sizeof(int64_t))
-        cdef const Cuts* cuts = <const Cuts*>numbers_of(table)
-        cdef int64_t i, total = 0, count = len(table) * sizeof(int64_t) // sizeof(Cuts)
-        cdef array scratch = new_numbers(self.first.seq_len + 1)
-        cdef uint32_t ids[3]
-        ids[:] = [prefix_id, middle_id, suffix_id]
-        require(max(ids[0], ids[1], ids[2]) < 1ULL << 8 * self.first.width, "an id is too large")
+    def search(self, pieces):
+        """For the documents of a table of pieces: (row, file, offset, length, column)."""
+        cdef array table = copy_of_numbers(pieces)
+        cdef Py_ssize_t i, count = len(table) // 5
+        cdef Search search = new_search(self, self.indexes, count, 1, None)
+        cdef const int64_t* own
         for i in range(count):
-            require(
-                0 <= cuts[i].start < cuts[i].stop <= self.first.seq_len + 1
-                and 0 <= cuts[i].middle <= cuts[i].suffix <= cuts[i].stop - cuts[i].start - 3,
-                "a cut is outside its segment",
-            )
-        with nogil:
-            for i in range(count):
-                rearrange(self.row(cuts[i].row), cuts[i], ids, <uint8_t*>numbers_of(scratch))
-                total += min(cuts[i].stop, self.first.seq_len) - cuts[i].start
+            own = numbers_of(table) + 5 * i
+            self.begin(&search.tasks[i], own[0], own[1], Placed(own[2], own[3], own[4]))
+            require(search.tasks[i].outcome == TO_DO, "there are no such tokens")
+        return search
+
+    cdef void begin(self, Task* task, int64_t row, int64_t file, Placed piece) noexcept nogil:
+        task.work, task.row, task.window = list_documents, row, piece
+        task.file = file - self.first_file
+        task.outcome = self.indexes.set_tokens(task, task.file, piece.offset, piece.length)
+
+    cdef int64_t apply(self, Edited row, RowFacts facts) noexcept nogil:
+        cdef const int64_t* listed = <const int64_t*>self.numbers.view.buf
+        cdef int64_t i, number, at, start, total = 0, count = self.numbers.view.shape[0]
+        cdef const Task* task
+        cdef Placed document, piece
+        for i in range(facts.num_searched):
+            task, piece = &facts.searched[i], facts.searched[i].window
+            if not 0 <= task.file < self.shifts.view.shape[0]:
+                continue
+            for document in task.pieces[:task.num_pieces]:
+                number = document.column + (<const int64_t*>self.shifts.view.buf)[task.file]
+                at, start = count_below(listed, count, number), document.offset - piece.offset
+                if at < count and listed[at] == number:
+                    total += blank(
+                        row,
+                        piece.column + max(start, 0),
+                        piece.column + min(start + document.length, piece.length),
+                    )
         return total
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class RepeatMasker(Edit):
+    cdef int64_t min_count, max_period
+
+    def __cinit__(self, int64_t min_count, int64_t max_period):
+        require(min_count > 1, "a run has two repeats or more")
+        self.min_count, self.max_period = min_count, max_period
+
+    cdef int64_t apply(self, Edited row, RowFacts facts) noexcept nogil:
+        cdef int64_t stop, period, start = 0, total = 0
+        while start < row.seq_len:
+            stop = min(segment_stop(row, start), row.seq_len)
+            for period in range(1, min(self.max_period, (stop - start) // self.min_count) + 1):
+                if has_run(row, start, stop, period, self.min_count):
+                    set_bits(row.no_target, start, stop)
+                    total += stop - start
+                    break
+            start = stop
+        return total
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class MiddleFiller(Edit):
+    """It cuts between tokens. `ids` are those of the prefix, the middle and the suffix."""
+
+    cdef uint64_t key
+    cdef double rate, spm_rate
+    cdef int64_t eot, bos
+    cdef uint32_t ids[3]
+
+    def __cinit__(self, uint64_t key, double rate, double spm_rate, int64_t eot, int64_t bos, ids):
+        self.key, self.rate, self.spm_rate, self.eot, self.bos = key, rate, spm_rate, eot, bos
+        self.ids[0], self.ids[1], self.ids[2] = ids
+
+    cdef bint choose_next(self, Edited row, Draw draw, int64_t* start, Cuts* cuts) noexcept nogil:
+        """Finds the first segment from `start` on that is to be rearranged, and moves past it."""
+        cdef uint64_t key, row_key = extend_key(extend_key(self.key, draw.pass_index), draw.number)
+        while start[0] < row.seq_len:
+            key = extend_key(row_key, start[0])
+            cuts.start, cuts.stop = start[0], segment_stop(row, start[0])
+            start[0] = cuts.stop
+            if choose_cuts(row, cuts, key, self.rate, self.spm_rate, self.eot, self.bos):
+                return True
+        return False
+
+    cdef int64_t apply(self, Edited row, RowFacts facts) noexcept nogil:
+        cdef int64_t start = 0, total = 0
+        cdef Cuts cuts
+        cuts.row = 0
+        while self.choose_next(row, facts.draw, &start, &cuts):
+            rearrange(row, cuts, self.ids, facts.scratch)
+            total += min(cuts.stop, row.seq_len) - cuts.start
+        return total
+
+
+cdef RowFacts facts_of(
+    int64_t row, Draw draw, const Task* searched, Py_ssize_t count, uint8_t* scratch
+) noexcept nogil:
+    """`searched` has the pieces of all rows, by rising row."""
+    cdef Py_ssize_t middle, low = 0, high = count
+    while low < high:
+        middle = (low + high) // 2
+        if searched[middle].row < row:
+            low = middle + 1
+        else:
+            high = middle
+    while high < count and searched[high].row == row:
+        high += 1
+    if low:
+        searched += low
+    return RowFacts(draw, searched, high - low, scratch)

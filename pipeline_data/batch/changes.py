@@ -4,6 +4,7 @@ A transform changes what is in a row, never which rows come. Its randomness is k
 the source, the pass and the row's number, so any rank makes the same row at any time.
 """
 
+import bisect
 import dataclasses
 import hashlib
 from collections import Counter
@@ -62,9 +63,15 @@ class Change:
         self.name, self.start_step = kind_of(transform), getattr(transform, "start_step", 0)
         self.claim: list[Any] = [self.name, self.start_step]
 
+    def kernel(self) -> "kernels.Edit | None":
+        """None if it needs Python."""
+        return None
+
     def edit_of(self, rows: OwnRows) -> Edit:
         """It looks up what it needs now, since that may be remote."""
-        raise NotImplementedError
+        kernel = self.kernel()
+        assert kernel
+        return lambda editable: editable.kernel.apply(kernel, rows.draws.ravel())
 
 
 class _Excluding(Change):
@@ -78,18 +85,15 @@ class _Excluding(Change):
             read(open_whole_source(documents.recipe, source).count)  # it may list held-out ones
         self.claim.append(hashlib.sha256(self._numbers.data).hexdigest())
 
+    def kernel(self) -> "kernels.Exclusion":
+        return self.documents.exclusion_of(self._numbers)
+
     def edit_of(self, rows: OwnRows) -> Edit:
-        plan, numbers = rows.plan, self._numbers
-        pieces = np.array([plan.row, plan.file, plan.offset, plan.length, plan.columns()])
-        if len(rows.draws) < len(plan.source):
-            pieces = pieces[:, np.isin(pieces[0], rows.draws[:, 0])].copy()
-        row, file, offset, length, column = pieces
-        piece, number, start, size = self.documents.around(file, offset, length, rows.options)
-        is_listed = np.searchsorted(numbers, number, "right") > np.searchsorted(numbers, number)
-        piece, start, size = piece[is_listed], start[is_listed], size[is_listed]
-        bounds = np.clip([start - offset[piece], start + size - offset[piece]], 0, length[piece])
-        ranges = np.column_stack([row[piece], *(bounds + column[piece])]).ravel()
-        return lambda editable: editable.kernel.blank(ranges)
+        plan, kernel = rows.plan, self.kernel()
+        pieces = np.column_stack([plan.row, plan.file, plan.offset, plan.length, plan.columns()])
+        own = pieces[np.isin(plan.row, rows.draws[:, 0])].ravel()
+        found = self.documents.search.run(partial(kernel.search, own), rows.options)
+        return lambda editable: editable.kernel.apply(kernel, rows.draws.ravel(), found)
 
 
 class _MaskingRepeats(Change):
@@ -97,9 +101,8 @@ class _MaskingRepeats(Change):
         super().__init__(transform, documents, key)
         self.claim += dataclasses.astuple(transform)
 
-    def edit_of(self, rows: OwnRows) -> Edit:
-        own, transform = rows.draws[:, 0].copy(), self.transform
-        return lambda it: it.kernel.mask_repeats(own, transform.min_count, transform.max_period)
+    def kernel(self) -> "kernels.Edit":
+        return kernels.RepeatMasker(self.transform.min_count, self.transform.max_period)
 
 
 class _FillingInTheMiddle(Change):
@@ -122,18 +125,23 @@ class _FillingInTheMiddle(Change):
             self.largest_id = max(self.largest_id, self._cutter.largest_id)
             self.claim.append(tag(self._cutter.definition))
 
+    def kernel(self) -> "kernels.Edit | None":
+        return None if self._cutter else self._filler()
+
     def edit_of(self, rows: OwnRows) -> Edit:
+        if not (cutter := self._cutter):
+            return super().edit_of(rows)
+
         def edit(editable: Editable) -> int:
-            rates, touched = (self.transform.rate, self.transform.spm_rate), 0
-            eot, bos = self._delimiters
-            cuts = np.asarray(
-                editable.kernel.choose(rows.draws.ravel(), self.key, *rates, eot, bos)
-            )
-            if self._cutter:
-                cuts, touched = self._cutter.rearrange(editable.tokens, cuts, self._ids)
+            cuts = np.asarray(editable.kernel.choose(self._filler(), rows.draws.ravel()))
+            cuts, touched = cutter.rearrange(editable.tokens, cuts, self._ids)
             return touched + editable.kernel.rearrange(cuts, *self._ids)
 
         return edit
+
+    def _filler(self) -> "kernels.MiddleFiller":
+        rates, (eot, bos) = (self.transform.rate, self.transform.spm_rate), self._delimiters
+        return kernels.MiddleFiller(self.key, *rates, eot, bos, self._ids)
 
 
 class Row:
@@ -207,6 +215,15 @@ _CHANGES: dict[type, type[Change]] = {
 }
 
 
+class Running(NamedTuple):
+    """The changes of some steps, as `kernels.Steps` takes them."""
+
+    steps: range
+    needs_python: bool = False
+    kernel: "kernels.Edits | None" = None  # if there are any
+    counters: Sequence[str] = ()  # for each of its edits
+
+
 class Changes:
     """Those of all sources of a training stream."""
 
@@ -218,8 +235,30 @@ class Changes:
         }
         changes = [change for own in self.of_source.values() for change in own]
         self.largest_id = max((change.largest_id for change in changes), default=0)
-        self.start_step = min((change.start_step for change in changes), default=2**63)
+        self._start_steps = sorted({0, 2**63, *(change.start_step for change in changes)})
+        self._running = Running(range(0))
         self.counters = [*dict.fromkeys(map(counter_of, changes))]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": Running(range(0))}
+
+    def running_at(self, step: int) -> Running:
+        running = self._running  # which another thread may replace
+        if not running.steps.start <= step < running.steps.stop:
+            number = bisect.bisect_right(self._start_steps, step)
+            self._running = running = self._running_in(range(*self._start_steps[number - 1 :][:2]))
+        return running
+
+    def _running_in(self, steps: range) -> Running:
+        changes, firsts = list[Change](), [0]
+        for source in range(max(self.of_source, default=-1) + 1):
+            changes += _in_order(self.of_source.get(source, []), steps.start)
+            firsts.append(len(changes))
+        edits = tuple(filter(None, (change.kernel() for change in changes)))
+        if not changes or len(edits) < len(changes):
+            return Running(steps, needs_python=bool(changes))
+        kernel = kernels.Edits(edits, np.array(firsts, np.int64))
+        return Running(steps, False, kernel, [*map(counter_of, changes)])
 
     def claims(self) -> str:
         claims = {
@@ -236,8 +275,7 @@ class Changes:
             rows = np.flatnonzero(np.equal(draws[0], source))
             table = np.column_stack([rows, np.take(draws[1], rows), np.take(draws[2], rows)])
             own = OwnRows(step, plan, table, options)
-            edits = [(c, c.edit_of(own)) for c in self.of_source[source] if c.start_step <= step]
-            found += _with_early_exclusions(edits)
+            found += [(c, c.edit_of(own)) for c in _in_order(self.of_source[source], step)]
         return found
 
 
@@ -257,10 +295,9 @@ def _changes_of(documents: Documents, transforms: Sequence[Transform]) -> list[C
     return changes
 
 
-def _with_early_exclusions(edits: list[tuple[Change, Edit]]) -> list[tuple[Change, Edit]]:
-    """`Exclude` knows where tokens were read. So it comes before they are moved to the middle."""
-    kinds = [type(change) for change, _ in edits]
-    if _FillingInTheMiddle not in kinds:
-        return edits
-    first = kinds.index(_FillingInTheMiddle)
-    return edits[:first] + sorted(edits[first:], key=lambda edit: type(edit[0]) is not _Excluding)
+def _in_order(changes: list[Change], step: int) -> list[Change]:
+    """Those that have started. `Exclude` knows where tokens were read, so it precedes any move."""
+    started = [change for change in changes if change.start_step <= step]
+    kinds = [type(change) for change in started]
+    first = kinds.index(_FillingInTheMiddle) if _FillingInTheMiddle in kinds else len(kinds)
+    return started[:first] + sorted(started[first:], key=lambda own: type(own) is not _Excluding)

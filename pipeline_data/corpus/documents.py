@@ -157,11 +157,16 @@ class Documents:
         options: ReadOptions = DEFAULT_OPTIONS,
     ) -> tuple[NDArray[np.int64], ...]:
         """The documents that some pieces overlap: for each its piece, number, offset and length."""
-        search = self._search
+        search = self.search
         places = search.places_of(file)
         found = search.run(lambda: search.kernel.around(places, offset, length), options)
         piece, place, start, size, in_file = map(np.asarray, found.pieces())
         return piece, in_file + np.take(self._shifts, place), start, size
+
+    def exclusion_of(self, numbers: NDArray[np.int64]) -> "kernels.Exclusion":
+        """What blanks these documents, which must be sorted. `search` runs its searches."""
+        shifts = np.array(self._shifts, np.int64)
+        return kernels.Exclusion(self.search.kernel, self.spans[0].file_index, shifts, numbers)
 
     def opened_ends(self) -> list[DocumentEnds]:
         open_ends([self], "finding its documents")
@@ -205,7 +210,7 @@ class Documents:
         return [first - in_file.start for first, in_file in pairs]
 
     @cached_property
-    def _search(self) -> "IndexSearch":
+    def search(self) -> "IndexSearch":
         return IndexSearch([self])
 
 

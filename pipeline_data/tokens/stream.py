@@ -145,7 +145,10 @@ class TokenStream:
         self._make_kernels()
 
     def _make_kernels(self) -> None:
-        self._kernels = [kernels.Steps(self.schedule.kernel, own.kernel) for own in self._readers]
+        self._kernels = [
+            kernels.Steps(self.schedule.kernel, own.kernel, own.rule.outputs(Batch(), 0))
+            for own in self._readers
+        ]
         if not self.max_requests:
             for finder, kernel in zip(self.finders, self._kernels, strict=True):
                 finder.offer_to(kernel)
@@ -234,7 +237,8 @@ class TokenStream:
         if out is None:
             out = empty_batch(num_rows, reader.rule.seq_len, checked_fields(fields))
         outputs = reader.rule.outputs(out, num_rows)
-        if step >= self.changes.start_step or not self._kernels[index].fill(step, numbers, outputs):
+        _, needs_python, edits, _ = self.changes.running_at(step)
+        if needs_python or not self._kernels[index].fill(step, numbers, edits, outputs):
             plan = self.plan(step, rows)
             reader.read_and_assemble(plan, outputs, DEFAULT_OPTIONS, self.edits(step, rows, plan))
         return out
@@ -271,7 +275,7 @@ class TokenStream:
         self, step: int, rows: WhichRows, plan: Plan, options: ReadOptions = DEFAULT_OPTIONS
     ) -> Edits:
         """For the package's own use: what transforms will do to the `plan` of those rows."""
-        if step < self.changes.start_step:
+        if not self.changes.of_source:
             return ()
         return self.changes.edits(step, self.schedule.draws(step, rows), plan, options)
 
@@ -284,7 +288,7 @@ class TokenStream:
         return self._readers[bisect.bisect_right(self._start_steps, step) - 1]
 
     def kernel_at(self, step: int) -> "kernels.Steps":
-        """For the package's own use: what makes whole steps, if all goes well. It runs no edits."""
+        """For the package's own use: what makes whole steps, if all goes well."""
         return self._kernels[bisect.bisect_right(self._start_steps, step) - 1]
 
     @property

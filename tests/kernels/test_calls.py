@@ -67,15 +67,21 @@ def bounds(marks, seq_len, min_segments, **counted):
     outputs.bounds(min_segments)
 
 
-def steps(reader, first_windows, spans, step, rows, sources, tokens, marks, num_threads, owned):
+def steps(
+    reader, firsts, first_windows, spans, step, rows, sources, tokens, marks, num_threads, owned
+):
     intervals = ((0, 0, 2**20, int64([(-1, -1, 1, 1)]), int64([(0, 7, 2, 2, 1, 0)])),)
-    kernel = kernels.Steps(kernels.Schedule(1, intervals, 3, 2**62), reader)
+    kernel = kernels.Steps(
+        kernels.Schedule(1, intervals, 3, 2**62), reader, assembly_of(0, SEQ_LEN)
+    )
+    filler = kernels.MiddleFiller(1, 1, 0.5, 0, 0, (1, 2, 3))
+    edits = kernels.Edits((exclusion_of(int64([1])), filler, kernels.RepeatMasker(2, 2)), firsts)
     kernel.set_finder((0,), kernels.WindowFinder(first_windows, spans, SEQ_LEN, None, False))
     assembly = assembly_of(len(rows), SEQ_LEN, **outputs_for(len(rows), SEQ_LEN))
     outputs = (kernels.StepOutputs(assembly, np.ones(6, np.uint8), 1),) * 2
-    kernel.fill(step, rows, assembly)
-    kernel.read(step, rows, sources, num_threads, outputs, None, None)
-    kernel.read(step, rows, sources, num_threads, None, tokens, marks)
+    kernel.fill(step, rows, None, assembly)
+    kernel.read(step, rows, edits, sources, num_threads, outputs, None, None)
+    kernel.read(step, rows, edits, sources, num_threads, None, tokens, marks)
     kernel.assemble(step, rows, sources, outputs, [(owned, tokens, marks)])
     kernels.count_sources(sources[0], ("one",))
 
@@ -132,12 +138,22 @@ def texts(token_starts, text_starts, leads, ids):
     kernels.TextFinder(b"abbcd", token_starts, b"bbcdab", text_starts, leads).find(ids)
 
 
-def edit(tokens, marks, seq_len, rows, triples, cuts, min_count, max_period, token):
+def edit(tokens, marks, seq_len, listed, pieces, triples, cuts, min_count, max_period, token):
     editor = kernels.RowEditor(tokens, marks, seq_len)
-    editor.rearrange(editor.choose(triples, 1, 1, 0.5, token, token), 1, 2, token)
+    filler = kernels.MiddleFiller(1, 1, 0.5, token, token, (1, 2, token))
+    editor.rearrange(editor.choose(filler, triples), 1, 2, token)
     editor.rearrange(cuts, 1, 2, 3)
-    editor.mask_repeats(rows, min_count, max_period)
-    editor.blank(triples)
+    editor.apply(filler, triples)
+    editor.apply(kernels.RepeatMasker(min_count, max_period), triples)
+    exclusion = exclusion_of(listed)
+    search = exclusion.search(pieces)
+    search.run({}, 1, True)
+    editor.apply(exclusion, triples, search)
+
+
+def exclusion_of(listed):
+    indexes = indexes_of(int64([(-1, 0, 3, 100, 0, -1, 0)]), int64([3, 50, 60]))
+    return kernels.Exclusion(indexes, 0, int64([0]), listed)
 
 
 @pytest.fixture
@@ -228,6 +244,7 @@ def sound_call(entry):
                 "min_segments": 5,
             },
             "steps": {
+                "firsts": int64([0, 3]),
                 "first_windows": int64([0, 2]),
                 "spans": int64([(0, 0, 0, 0), (1, 0, 50, 0)]),
                 "step": 1,
@@ -282,7 +299,8 @@ def sound_call(entry):
                 "tokens": np.full((n, SEQ_LEN + 1), 7, np.uint16).view(np.uint8),
                 "marks": np.full((n, 13), 0x80, np.uint8),
                 "seq_len": SEQ_LEN,
-                "rows": rows,
+                "listed": int64([1, 3]),
+                "pieces": int64([0, 0, 2, 30, 0, 1, 0, 40, 40, 3]),
                 "triples": np.column_stack([rows, rows % 9, rows % 60]).ravel(),
                 "cuts": int64([1, 0, SEQ_LEN + 1, 3, 9, 0, 1, 0, 0]),
                 "min_count": 3,

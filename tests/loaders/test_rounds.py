@@ -8,10 +8,19 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 
-from pipeline_data import MaskRepeats, Phase, PipelineLoader, Source, TokenFileError
+from pipeline_data import (
+    Exclude,
+    FillInTheMiddle,
+    MaskRepeats,
+    Phase,
+    PipelineLoader,
+    Source,
+    TokenFileError,
+)
 from pipeline_data.batch.fields import empty_batch
 from pipeline_data.loaders.pipeline.step_reader import StepReader
 from pipeline_data.rows import shuffled
+from pipeline_data.storage.ranges import ReadOptions
 from tests.corpora import counting_source, documents, stream_of, write_megatron
 from tests.loaders.expected import FIELDS, assert_is_share, steps_of
 from tests.ranks.world import topology_of
@@ -39,11 +48,13 @@ def stream_with(folder, kinds, has_masks=False, **options):
     return stream_of(*sources, seq_len=32, global_batch_size=4, eot_token_id=0, phases=phases)
 
 
-def by_python(stream, step, rows):
+def by_python(stream, step, rows, touched):
     plan, reader = stream.plan(step, rows), stream.reader_at(step)
     batch = empty_batch(len(rows), reader.rule.seq_len, FIELDS)
     edits = stream.edits(step, rows, plan)
-    reader.read_and_assemble(plan, reader.rule.outputs(batch, len(rows)), edits=edits)
+    reader.read_and_assemble(
+        plan, reader.rule.outputs(batch, len(rows)), ReadOptions(1, touched), edits
+    )
     return batch, Counter(plan.source), reader.files.stored_bytes(plan)
 
 
@@ -57,18 +68,20 @@ def counting(name):
 
 def check_run(stream, topology=None, **options):
     """Returns the loader's statistics, its rounds, and those that were Python's."""
-    samples, num_bytes = Counter(), 0
+    samples, touched, num_bytes = Counter(), Counter(), 0
     loader = PipelineLoader(stream, topology, micro_batch_size=1, end_step=NUM_STEPS, **options)
     with loader, counting("_read") as rounds, counting("_read_in_python") as in_python:
         for step, batch in enumerate(loader):
-            expected, drawn, size = by_python(stream, step, batch.rows.tolist())
+            expected, drawn, size = by_python(stream, step, batch.rows.tolist(), touched)
             for name in FIELDS:
                 assert np.array_equal(getattr(batch, name), getattr(expected, name))
             assert_is_share(batch, loader)
             samples, num_bytes = samples + drawn, num_bytes + size
     assert step == NUM_STEPS - 1
     assert {s: loader.stats[f"samples/part{s}"] for s in samples} == samples
-    assert topology or loader.stats["bytes_read"] == num_bytes
+    if not topology:  # else it has read and changed only its own rows
+        assert loader.stats["bytes_read"] == num_bytes
+        assert {name: loader.stats[name] for name in touched} == touched
     return loader.stats, rounds.call_count, in_python.call_count
 
 
@@ -81,10 +94,36 @@ def test_every_kind_of_row_is_made_natively_in_rounds(tmp_path, kinds, has_masks
     assert in_python <= (8 if any("shuffled" in kind for kind in kinds) else 0)
 
 
-def test_a_transform_that_starts_within_a_round_is_not_passed_over(tmp_path):
-    transforms = [MaskRepeats(min_count=2, max_period=1, start_step=53)]
-    stats, _, in_python = check_run(stream_with(tmp_path, ["windows"], transforms=transforms))
-    assert in_python == NUM_STEPS - 53 and stats["mask_repeats/part0"]
+TRANSFORMS = [
+    MaskRepeats(min_count=2, max_period=1, start_step=23),
+    FillInTheMiddle(60, 61, 62, start_step=42),
+    Exclude(range(0, 500, 3), start_step=53),
+    Exclude(range(0, 500, 5), start_step=90),
+]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_built_in_transforms_run_natively_from_their_own_steps_on(tmp_path, kind):
+    stream = stream_with(tmp_path, [kind, "windows"], has_masks=True, transforms=TRANSFORMS)
+    stats, _, in_python = check_run(stream)
+    assert in_python <= (8 if "shuffled" in kind else 0)
+    assert all(stats[counter] for counter in stream.changes.counters)
+
+
+def drop_first_target(row):
+    row.is_target[0] = False
+
+
+def test_a_function_among_the_transforms_leaves_every_step_to_python(tmp_path):
+    stream = stream_with(tmp_path, ["windows"], transforms=[*TRANSFORMS, drop_first_target])
+    assert check_run(stream)[1:] == (NUM_STEPS, NUM_STEPS)
+
+
+def test_an_excluded_document_does_not_hide_a_bad_id(tmp_path):
+    path = write_megatron(tmp_path / "a", [*range(1, 30), 999, 0], lengths=[31])
+    source = Source("a", path, transforms=[Exclude([0])])
+    with pytest.raises(TokenFileError, match="has the id 999"):
+        stream_of(source, seq_len=30, eot_token_id=0, vocab_size=50).batch(0)
 
 
 def test_the_next_pass_is_begun_in_time_also_when_python_finds_no_row(tmp_path, monkeypatch):
@@ -104,7 +143,8 @@ def run_in_a_pipeline(stream, prefetches):
 
 
 def test_a_pipeline_exchanges_whole_rounds_and_its_ranks_may_prefetch_differently(ranks, tmp_path):
-    stream = stream_with(tmp_path, ["best_fit", "shuffled whole", "windows"], has_masks=True)
+    kinds = ["best_fit", "shuffled whole", "windows"]
+    stream = stream_with(tmp_path, kinds, has_masks=True, transforms=TRANSFORMS)
     alike, mixed = (ranks.run(run_in_a_pipeline, stream, own) for own in ([2] * 4, [2, 0, 5, 1]))
     for (stats, num_rounds), (mixed_stats, mixed_rounds) in zip(alike, mixed, strict=True):
         assert num_rounds < NUM_STEPS / 2 and mixed_rounds == NUM_STEPS

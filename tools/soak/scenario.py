@@ -127,10 +127,11 @@ def random_setups(random: Random, recipe: Recipe, layout: Layout, timeout: float
     }
     way = random.choice(["steps", "micro_batches"])
     may_serve = way == "micro_batches" and random.random() < 0.5
+    prefetches = random.choice([[0, 1, 2, 4], [2, 4]])  # below 2, no round has several steps
     setups = []
     for rank in range(layout.size):
         own = {
-            "prefetch": random.choice([0, 1, 2, 2, 4]),
+            "prefetch": random.choice(prefetches),
             "read_threads": random.choice([1, 4]),
             "fields": random.choice([FIELDS, FIELDS, random.sample(FIELDS, 2)]),
         }

@@ -2,8 +2,8 @@
 
 It works in rounds. A round of local rows is one native call for several steps, because each time
 that this thread takes the GIL, the trainer's stands still. The kernel stops before a step that it
-cannot make. That step, and any with remote files or transforms, is a round of its own, which
-Python takes from one kernel to the next. So an error comes at its own step.
+cannot make. That step, and any with remote files or a transform that needs Python, is a round of
+its own, which Python takes from one kernel to the next. So an error comes at its own step.
 """
 
 import itertools
@@ -126,11 +126,13 @@ class StepReader:
     def _alike(self, steps: range) -> tuple[int, int]:
         """Where those end that can share a round with the first, and how many a round may have."""
         stream, first = self.stream, steps.start
-        stop = min(steps.stop, stream.schedule.timeline.steps_like(first).stop)
+        running = stream.changes.running_at(first)
+        interval = stream.schedule.timeline.steps_like(first)
+        stop = min(steps.stop, running.steps.stop, interval.stop)
         # With less than a round in stock, the trainer would wait while the next is read.
-        if self.balances or first >= stream.changes.start_step or self.settings.prefetch < 2:
+        if self.balances or running.needs_python or self.settings.prefetch < 2:
             return stop, 1
-        return min(stop, stream.changes.start_step), self._most_steps(first)
+        return stop, self._most_steps(first)
 
     def _most_steps(self, step: int) -> int:
         rows = self.stream.batch_size(step) // self.settings.topology.dp_size
@@ -190,23 +192,26 @@ class StepReader:
     def _read_natively(
         self, steps: range, share: RowShare, counts: dict[str, int], slots: list[Slot] | None
     ) -> Reading | None:
-        if steps.start >= self.stream.changes.start_step:
+        _, needs_python, edits, counters = self.stream.changes.running_at(steps.start)
+        if needs_python:
             return None
         kernel, rows = self.stream.kernel_at(steps.start), share.own_rows
         sources = np.empty((len(steps), len(rows)), np.int64)
-        read = partial(kernel.read, steps.start, rows, sources, self.read_threads)
+        read = partial(kernel.read, steps.start, rows, edits, sources, self.read_threads)
         if slots:
-            sizes, data = read(tuple([slot.outputs for slot in slots]), None, None), _NOTHING
+            made, data = read(tuple([slot.outputs for slot in slots]), None, None), _NOTHING
         else:
             reader = self.stream.reader_at(steps.start)
             layout = sources.size, reader.rule.seq_len, reader.files.width
-            data = CompactRows.room(*layout, kernel.needs_marks)
+            data = CompactRows.room(*layout, kernel.needs_marks or bool(edits))
             compact = CompactRows.from_bytes(data, *layout)
-            if len(sizes := read(None, *compact)) < len(steps):
-                data = compact.first(len(sizes) * len(rows)).to_bytes()
-        if not sizes:
-            return None
-        return Reading(share, sources, [counts | {"bytes_read": size} for size in sizes], data)
+            if len(made := read(None, *compact)) < len(steps):
+                data = compact.first(len(made) * len(rows)).to_bytes()
+        totals = [counts | {"bytes_read": own[0]} for own in made]
+        for index, counter in enumerate(counters, 1):
+            for total, own in zip(totals, made, strict=True):
+                total[counter] = total.get(counter, 0) + own[index]
+        return Reading(share, sources, totals, data) if made else None
 
     def _read_in_python(self, step: int, begun: Begun, slots: list[Slot] | None) -> Reading:
         share, plan, options, counts, edits, _ = begun
