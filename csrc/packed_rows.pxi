@@ -70,13 +70,12 @@ cdef int list_group(Worker* worker, Task* task, Bounds bounds) noexcept nogil:
     return OK
 
 
-def lay_out_rows(rows, lengths, int64_t seq_len, int64_t multiple, marks):
+def lay_out_rows(rows, lengths, int64_t seq_len, marks):
     """For pieces that were chosen elsewhere, by rising row: their columns, and each row's cost.
 
     It fills `marks`.
     """
     require(0 < seq_len < INT32_MAX, "seq_len must be from 1 to 2**31 - 2")
-    require(multiple > 0 and seq_len % multiple == 0, "multiple must divide seq_len")
     cdef Held held_rows = hold_numbers(rows), held_lengths = hold_numbers(lengths)
     cdef Py_ssize_t num_rows = len(marks), count = held_rows.view.shape[0], row, first, i = 0
     cdef Held held_marks = hold_output(marks, 1, num_rows, marks_bytes(seq_len))
@@ -92,7 +91,7 @@ def lay_out_rows(rows, lengths, int64_t seq_len, int64_t multiple, marks):
                 length = pieces[i].length = (<int64_t*>held_lengths.view.buf)[i]
                 if not 0 < length <= seq_len + 1:
                     break
-                used += rounded_up(min(length, seq_len), multiple)
+                used += min(length, seq_len)
                 if used > seq_len:
                     break
                 i += 1
@@ -100,7 +99,7 @@ def lay_out_rows(rows, lengths, int64_t seq_len, int64_t multiple, marks):
                 pieces + first,
                 i - first,
                 seq_len,
-                multiple,
+                1,
                 <uint8_t*>held_marks.view.buf + row * marks_bytes(seq_len),
             )
     require(i == count, "a piece is empty, out of order, or does not fit in its row")

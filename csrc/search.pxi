@@ -93,14 +93,16 @@ cdef void check_indexes_read(Task* task, const Task* stop) noexcept nogil:
     """See that none has been written to. Most are looked at once, however often they came."""
     cdef const File* checked[CHECKED_INDEXES]
     cdef File* file
+    cdef size_t slot
     cdef int outcome
     memset(checked, 0, sizeof(checked))
     while task < stop:
         file = task.index.stored if task.index else NULL
-        if file and file.path and checked[<size_t>file % CHECKED_INDEXES] != file:
-            if task.outcome == OK or task.outcome == BAD_INDEX:
-                checked[<size_t>file % CHECKED_INDEXES], outcome = file, look_at(file)
-                task.outcome = task.outcome if outcome == OK else outcome
+        slot = <size_t>file % CHECKED_INDEXES
+        # What seems damaged may have been replaced, which has another cure.
+        if task.outcome == BAD_INDEX or task.outcome == OK and checked[slot] != file:
+            outcome = look_at(file) if file and file.path else OK
+            checked[slot], task.outcome = file, task.outcome if outcome == OK else outcome
         task += 1
 
 

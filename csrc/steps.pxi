@@ -43,6 +43,11 @@ cdef void copy_sources(const Draw* draws, Py_ssize_t count, Held to, Py_ssize_t 
         (<int64_t*>to.view.buf)[row * count + i] = draws[i].source
 
 
+cdef tuple counts_of_step(const int64_t* counts, Py_ssize_t width):
+    cdef Py_ssize_t i
+    return counts[0], [(i - 1, counts[i]) for i in range(1, width) if counts[i]]
+
+
 cdef int64_t stored_bytes(const Job* job) noexcept nogil:
     cdef int64_t piece, total = 0
     cdef const File* file
@@ -117,11 +122,11 @@ cdef class Steps:
     ):
         """Read a round into a `StepOutputs` for each step, or else into compact rows.
 
-        For each step up to the first that it cannot make, it returns a list: the bytes that it has
-        read, and the tokens that each of `edits` has touched.
+        For each step up to the first that it cannot make, it returns the bytes that it has read,
+        and pairs of a place among `edits` and the tokens that this edit has touched, if any.
         """
         cdef Held held = hold_numbers(rows)
-        cdef Py_ssize_t done = 0, num_steps = len(sources), count = held.view.shape[0]
+        cdef Py_ssize_t step, done = 0, num_steps = len(sources), count = held.view.shape[0]
         cdef int64_t seq_len = self.reader.seq_len, row_bytes = (seq_len + 1) * self.reader.width
         cdef Held drawn = hold_output(sources, sizeof(int64_t), num_steps, count)
         cdef Held held_tokens = hold_output(tokens, 1, num_steps * count, row_bytes)
@@ -155,7 +160,7 @@ cdef class Steps:
                     wanted.tokens += count * row_bytes
                 wanted.marks = <uint8_t*>marks_of_row(wanted.marks, count, seq_len)
             free_scratch(&scratch)
-        return [counts[step * width:(step + 1) * width].tolist() for step in range(done)]
+        return [counts_of_step(numbers_of(counts) + step * width, width) for step in range(done)]
 
     def assemble(self, int64_t first_step, rows, sources not None, tuple outputs not None, shares):
         """Fill a round's `outputs` from the compact rows of all its readers.

@@ -85,6 +85,9 @@ class _Excluding(Change):
             read(open_whole_source(documents.recipe, source).count)  # it may list held-out ones
         self.claim.append(hashlib.sha256(self._numbers.data).hexdigest())
 
+    def lists(self, document: int) -> bool:
+        return document in self._numbers[np.searchsorted(self._numbers, document) :][:1]
+
     def kernel(self) -> "kernels.Exclusion":
         return self.documents.exclusion_of(self._numbers)
 
@@ -259,6 +262,11 @@ class Changes:
             return Running(steps, needs_python=bool(changes))
         kernel = kernels.Edits(edits, np.array(firsts, np.int64))
         return Running(steps, False, kernel, [*map(counter_of, changes)])
+
+    def excluded_from(self, source: int, document: int) -> int | None:
+        """The first step at which it is blanked."""
+        own = (c for c in self.of_source.get(source, ()) if isinstance(c, _Excluding))
+        return min((change.start_step for change in own if change.lists(document)), default=None)
 
     def claims(self) -> str:
         claims = {

@@ -142,6 +142,8 @@ def _transform(
         tokens[:], flags = editable.tokens[0].tolist(), no_targets(editable.marks, len(tokens) - 1)
         for position in np.flatnonzero(flags != old_flags).tolist():
             is_masked[position + 1] = bool(flags[0, position])
+        if flags[0, 0] != old_flags[0, 0]:  # a row's first token goes by its second
+            is_masked[0] = is_masked[1]
         is_changed = (editable.tokens[0] != old_tokens)[:-1]
         # A lost target counts where its token is, which may be in the next segment.
         is_changed[1:] |= (flags != old_flags)[0, :-1] & ~ends[:-1]

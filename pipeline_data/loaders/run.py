@@ -118,6 +118,9 @@ class Run:
 
     def _present(self) -> str:
         peer = self._waits.exchange.awaited if self._waits.exchange else None
+        if self._activity is _Activity.MEETING:
+            alone = "A loader that one rank uses alone, as for validation, needs Topology()"
+            return f"{self._activity.value}, as all of its topology must. {alone}"
         return self._activity.value if peer is None else f"waiting for PP rank {peer}"
 
     def _past(self, seconds: float) -> str:

@@ -113,7 +113,7 @@ def plan_of_segments(
     A piece's last token has no target, unless the piece has `seq_len + 1` tokens.
     """
     marks = np.empty((len(draws[0]), marks_bytes(seq_len)), np.uint8)
-    column, costs = kernels.lay_out_rows(row, length, seq_len, 1, marks)
+    column, costs = kernels.lay_out_rows(row, length, seq_len, marks)
     return Plan(draws[0], draws[1], row, file, offset, length, marks, column), np.asarray(costs)
 
 

@@ -153,6 +153,12 @@ class TokenStream:
             for finder, kernel in zip(self.finders, self._kernels, strict=True):
                 finder.offer_to(kernel)
 
+    def __copy__(self) -> "TokenStream":
+        """It shares the kernels too, since a finder serves only one."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kernels": None}
 

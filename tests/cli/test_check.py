@@ -126,3 +126,11 @@ def test_what_would_stop_the_stream_is_a_problem_too(cli):
     assert "Set it in r.toml" in cli.error("check", "r.toml", "--dtype", "uint16")
     assert "Name one recipe" in cli.error("check", "r.toml", "a")
     assert faults(cli, "a", "--dtype", "uint16") == [("dtype", "")]
+
+
+def test_a_file_that_is_meant_to_have_no_delimiter_can_pass(cli):
+    write_npy("a/book.npy", GOOD + 1 - (GOOD == 49999))
+    Path("r.toml").write_text(RECIPE)
+    assert 'allow=["wrong_delimiter"]' in cli.run("check", "r.toml").out
+    Path("r.toml").write_text('allow = ["wrong_delimiter"]' + RECIPE)
+    assert cli.json("check", "r.toml")["ok"]

@@ -115,3 +115,11 @@ def test_the_plot_names_every_source(cli, stream):
     picture = Path("plan.svg").read_text()
     assert all(f"<!-- {word} -->" in picture for word in ("web", "code", "late", "passes"))
     assert "ends in .png" in cli.error("plan", "r.toml", "--plot", "plan.doc")
+
+
+@pytest.mark.parametrize(("passes", "step"), [(1, None), (1.1, 2)])
+def test_the_padding_of_a_last_step_is_no_repeat(cli, tmp_path, passes, step):
+    counting_source(tmp_path, "web", [4 * 10 + 1])
+    source = f'[[sources]]\nname = "web"\npaths = "web"\npasses = {passes}'
+    Path("r.toml").write_text(f"seq_len = 4\nglobal_batch_size = 4\n{source}")
+    assert cli.json("plan", "r.toml")["sources"][0]["first_repeat_step"] == step

@@ -81,3 +81,14 @@ def test_a_step_or_row_out_of_range_is_an_error(cli):
     assert "the stream has 3 steps" in cli.error("show", "r.toml", "--step", 3)
     for rows in ("8", "8:", "0:9"):
         assert "rows 0 to 7" in cli.error("show", "r.toml", "--step", 0, "--rows", rows)
+
+
+def test_the_commands_say_what_is_excluded_or_dropped(cli):
+    write_npy("a.npy", [*range(1, 8), 0, *range(1, 30), 0])
+    excluding = '[[sources.transforms]]\nkind = "exclude"\ndocuments = [0]\nstart_step = 3'
+    source = f'packing = "whole"\noverlong = "drop"\n{excluding}'
+    write_recipe("a.npy", 8, "eot_token_id = 0", source, batch_size=1)
+    assert "target:" not in cli.ok("show", "r.toml", "--step", 3, "--tokenizer", "bytes")
+    assert "blanks it from step 3 on" in cli.ok("find", "r.toml", "--document", 0)
+    assert "blanks" not in cli.ok("find", "r.toml", "--document", 1)
+    assert "50.00% of the documents of 'a' are too long, and dropped" in cli.ok("plan", "r.toml")

@@ -317,7 +317,6 @@ def sound_call(entry):
                 "rows": rows // 2,
                 "lengths": 1 + rows % 20,
                 "seq_len": SEQ_LEN,
-                "multiple": 1,
                 "marks": marks,
             },
             "fill": {**assembly, "rows": rows},

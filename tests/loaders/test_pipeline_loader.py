@@ -324,8 +324,8 @@ def test_only_the_trainers_wait_times_out(stream, monkeypatch):
     loader = PipelineLoader(stream, micro_batch_size=2, timeout=0.5, prefetch=1)
     steps_of(loader, 1)
     time.sleep(0.7)
-    release, plan = threading.Event(), type(stream).plan
-    monkeypatch.setattr(type(stream), "plan", lambda *args: release.wait() and plan(*args))
+    release, kernel_at = threading.Event(), type(stream).kernel_at
+    monkeypatch.setattr(type(stream), "kernel_at", lambda *a: release.wait() and kernel_at(*a))
     batches = iter(loader)
     assert next(batches).step == 1
     with pytest.raises(ExchangeError, match="Step 2 has not come in 0.5 s: this rank is still"):

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from pipeline_data import PipelineLoader
+from pipeline_data.loaders.pipeline import slots
 from tests.loaders.expected import assert_is_share
 
 
@@ -35,5 +36,17 @@ def test_memory_is_used_again_only_when_nothing_refers_to_it(stream, keep):
 def test_batches_that_are_kept_stay_right_and_outlive_their_loader(stream):
     with PipelineLoader(stream, micro_batch_size=2, end_step=200) as loader:
         kept = [batch for batch in loader if batch.step % 7 < 2]
+    for batch in kept:
+        assert_is_share(batch, loader)
+
+
+def test_what_a_memory_monitor_holds_for_a_while_frees_no_batch(stream, monkeypatch):
+    """As `gc.get_objects()` in another thread may, while a slot is made."""
+    seen, make = [], slots.empty_batch
+    monkeypatch.setattr(slots, "empty_batch", lambda *args: seen.append(make(*args)) or seen[-1])
+    loader, kept = PipelineLoader(stream, micro_batch_size=2, prefetch=0, end_step=20), []
+    for batch in loader:
+        seen.clear()
+        kept.append(batch)
     for batch in kept:
         assert_is_share(batch, loader)

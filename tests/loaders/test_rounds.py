@@ -1,6 +1,7 @@
 """Several steps in one native call: they are what Python makes of them one by one."""
 
 import contextlib
+import os
 from collections import Counter
 from unittest import mock
 
@@ -18,6 +19,7 @@ from pipeline_data import (
     TokenFileError,
 )
 from pipeline_data.batch.fields import empty_batch
+from pipeline_data.loaders.pipeline import step_reader
 from pipeline_data.loaders.pipeline.step_reader import StepReader
 from pipeline_data.rows import shuffled
 from pipeline_data.storage.ranges import ReadOptions
@@ -184,3 +186,20 @@ def test_rounds_begin_anew_where_validation_repeats(tmp_path):
         micros = loader.micro_batches(repeat=True)
         assert [next(micros).step for _ in range(100)] == [step % 31 for step in range(100)]
         assert steps_of(loader) == [*range(31)]
+
+
+def test_rounds_stay_small_while_reading_is_slow(tmp_path, monkeypatch):
+    monkeypatch.setattr(step_reader, "_SLOW_SECONDS", 0)
+    assert check_run(stream_with(tmp_path, ["windows"]))[1] == NUM_STEPS
+
+
+def test_an_index_that_is_overwritten_in_place_is_not_called_damaged(tmp_path):
+    stream = stream_with(tmp_path, ["best_fit"])
+    stream.batch(0)
+    with open(tmp_path / "part0.idx", "r+b") as index:
+        size = index.seek(0, os.SEEK_END)
+        index.seek(0)
+        index.write(np.random.default_rng(0).bytes(size))
+    os.utime(tmp_path / "part0.idx", (1, 1))
+    with pytest.raises(TokenFileError, match="has been replaced"):
+        stream.batch(1)

@@ -184,7 +184,10 @@ def _expectations(
         if delimiter is None:
             delimiter, readings = manifest.eot_token_id, [Delimiters(manifest.eot_token_id, None)]
     readings = [reading for reading in readings if reading.ids]
-    return Expectations(vocab_size, delimiter, arguments.max_run, readings, source.needs_ends)
+    may_lack = "wrong_delimiter" in (recipe.allow if recipe else arguments.allow)
+    return Expectations(
+        vocab_size, delimiter, arguments.max_run, readings, source.needs_ends, may_lack
+    )
 
 
 def _scan(job: _Job, advance: Advance) -> list[Problem]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._allow import way_round
 from ...corpus.masks import Mask, check_labels
 from ...errors import TokenFileError
 from ...formats import dtypes
@@ -26,6 +27,7 @@ class Expectations(NamedTuple):
     max_run: int
     readings: list[Delimiters]  # how the delimiter may mark the end of a document
     follows_index: bool  # the source's segments come from its index, not from the delimiter
+    may_lack_delimiter: bool
 
 
 class Problem(NamedTuple):
@@ -83,12 +85,13 @@ def scan(
             f"has ids outside 0 to {limit - 1:,}: {num_bad:,} in {where}, the first {first_bad}. "
             "The file is damaged, or the dtype, vocab_size or tokenizer is wrong.",
         )
-    if lacks_delimiter and not (ends and expected.follows_index):
+    if lacks_delimiter and not (expected.may_lack_delimiter or (ends and expected.follows_index)):
         other = ' Or give its source boundaries="index".' if ends else ""
         yield problem(
             "delimiter",
             f"never has the delimiter {expected.delimiter} in {where}, so its documents run "
-            f"together. Check the id, and that it was added (Megatron needs --append-eod).{other}",
+            f"together. Check the id, and that it was added (Megatron needs --append-eod).{other} "
+            f"{way_round('wrong_delimiter')}",
         )
     elif agreement and (joined := agreement.joined_documents(where)):
         if expected.follows_index:

@@ -77,13 +77,15 @@ def run(arguments: argparse.Namespace) -> int:
     for name, own in found.items():
         numbers = sorted(own)[: _SHOWN_BESIDE_A_LIST if out and not arguments.json else None]
         known = origins.get(name) or origins_of(sources[name], numbers)
-        seen = stream.tracer.steps_of(stream.tracer.index_of(name), numbers, steps)
+        index = stream.tracer.index_of(name)
+        seen = stream.tracer.steps_of(index, numbers, steps)
         for number in numbers:
             report["documents"].append(
                 {"source": name, "document": number}
                 | _describe(sources[name], number, own[number], search)
                 | {"origin": known[number]._asdict() if number in known else None}
                 | {"steps": seen[number]}
+                | {"excluded_from": stream.changes.excluded_from(index, number)}
             )
     print_report(report, arguments.json, _lines)
     return 0
@@ -160,6 +162,8 @@ def _lines(report: Report) -> Iterator[str]:
         if more := own["steps"][_SHOWN_STEPS:]:
             places.append(f"and {len(more):,} more, which --json lists")
         yield f"  In {'; '.join(places) or 'none of these steps'}."
+        if own["excluded_from"] is not None:
+            yield f"  Exclude blanks it from step {own['excluded_from']:,} on."
         yield ""
     found, steps = counted(report["count"], "document"), counted(report["steps"], "step")
     yield f"Found {found}. The run has {steps}."

@@ -141,11 +141,16 @@ def _source(stream: TokenStream, index: int) -> Report:
 
 
 def _first_repeat_step(stream: TokenStream, source: int) -> int | None:
-    timeline = stream.schedule.timeline
+    schedule, timeline = stream.schedule, stream.schedule.timeline
     for cursor, draws in timeline.cursors_of(source):
         if (draw := max(cursor.draw_at(cursor.num_rows), draws.start)) < draws.stop:
             step = timeline.first_step_from(source, draw)
-            return step if step is not None and step < stream.schedule.end_step else None
+            if step is not None and step < schedule.end_step:
+                drawn = timeline.draws_before(schedule.stop_sample_of(step))[source]
+                if draw >= drawn:  # padding takes its place
+                    later = timeline.draws_before(timeline.first_sample_of(step + 1))[source]
+                    step = timeline.first_step_from(source, int(later))
+            return step if step is not None and step < schedule.end_step else None
     return None
 
 

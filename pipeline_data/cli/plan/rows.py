@@ -21,6 +21,7 @@ from ..console import Report, table
 _SAMPLED_TOKENS = 2**24  # of all sources together
 _ROWS_SAMPLED_FOR_REQUESTS = 2048  # likewise
 _SAMPLED_ROWS_EACH = range(4, 257)
+_LOSSES = {"drop": "dropped", "truncate": "truncated"}
 _MANY_CUT = 0.02
 _OPTIONS = ReadOptions(num_threads=16)
 
@@ -32,7 +33,8 @@ def row_reports(stream: TokenStream) -> list[Report]:
 
 def _row_report(stream: TokenStream, source: int) -> Report:
     """At the first `seq_len` at which it is drawn."""
-    report: Report = {"packing": stream.recipe.sources[source].packing}
+    own = stream.recipe.sources[source]
+    report: Report = {"packing": own.packing, "overlong": own.overlong}
     report |= dict.fromkeys(["padding", "cut_documents", "overlong_documents", "targets"])
     report["transforms"] = {}
     for cursor, _ in stream.schedule.timeline.cursors_of(source)[:1]:
@@ -98,6 +100,9 @@ def row_lines(sources: list[Report]) -> Iterator[str]:
     for source in sources:
         for name, share in source["transforms"].items():
             yield f"{name} touches {share:.2%} of the tokens of {source['name']!r}."
+        if source["overlong"] in _LOSSES and (share := source["overlong_documents"]):
+            loss = _LOSSES[source["overlong"]]
+            yield f"{share:.2%} of the documents of {source['name']!r} are too long, and {loss}."
         if source["packing"] == "best_fit" and (source["cut_documents"] or 0) > _MANY_CUT:
             yield (
                 f"Best fit cuts many documents of {source['name']!r} that would fit a row, for "

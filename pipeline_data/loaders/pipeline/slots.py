@@ -1,6 +1,6 @@
 """The memory in which steps are assembled, and the way from there to a `StepBatch`."""
 
-import sys
+import weakref
 from collections import deque
 from typing import Any
 
@@ -35,13 +35,12 @@ class Slot:
         self.outputs = kernels.StepOutputs(assembly, bit_plane(is_kept), shape.micro_batch_size)
         self._names = *shape.fields, "source_ids", "cu_seqlens"
         self._arrays: list[NDArray[Any]] = [getattr(batch, name) for name in shape.fields]
-        del batch
-        self._own_references = list(map(sys.getrefcount, self._arrays))
+        self._lent: list[weakref.ref[NDArray[Any]]] = []
 
     @property
     def is_free(self) -> bool:
         """A tensor's storage refers to the array that it was made from, as long as it lives."""
-        return list(map(sys.getrefcount, self._arrays)) == self._own_references
+        return not [True for array in self._lent if array() is not None]
 
     def batch(
         self, step: int, rows: NDArray[np.int64], sources: NDArray[np.int64]
@@ -59,7 +58,11 @@ class Slot:
                 )
             counts = [(own[0], max_segments, self._shape.seq_len) for own in counts]
         cu_seqlens = np.ndarray((len(counts), 1 + most_segments), np.int32, bounds)
-        arrays = map(self._cut, self._arrays) if self._is_cut else self._arrays
+        if self._is_cut:
+            arrays = [self._cut(array) for array in self._arrays]
+        else:
+            arrays = [array.view() for array in self._arrays]
+            self._lent = list(map(weakref.ref, arrays))
         tensors = self._side_stream.move_all([*arrays, sources, cu_seqlens])
         made = object.__new__(StepBatch)  # a frozen class's `__init__` takes three times as long
         named = zip(self._names, tensors, strict=True)

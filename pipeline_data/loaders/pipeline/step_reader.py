@@ -7,6 +7,7 @@ its own, which Python takes from one kernel to the next. So an error comes at it
 """
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ _TOKENS_AHEAD = 2**22  # in all prefetched rounds, unless each is only one step:
 _MOST_STEPS_A_ROUND = 16
 # Rounds grow by one step for every so many, so that a slow disk keeps up while they do.
 _STEPS_TO_GROW = 4
+_SLOW_SECONDS = 1  # after such a round they start small again, since timeouts are meant for steps
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -41,6 +43,7 @@ _NOTHING = np.empty(0, np.uint8)
 class Round:
     steps: range  # whoever makes it cuts off those that it has not made
     wait_until_begun: Callable[[], Begun] | None = None  # with remote files
+    was_slow: bool = False
 
 
 class Reading(NamedTuple):
@@ -113,14 +116,16 @@ class StepReader:
             for step, wait in look_ahead(steps, self._begin, stream.token_files, max_requests):
                 yield Round(range(step, step + 1), wait)
             return
-        streak = 0  # the steps since a round was last cut short
+        streak = 0  # the steps since a round was last slow, or cut short
         for left in ranges:
             while left:
                 stop, most = self._alike(left)
                 while left.start < stop:
                     size = min(1 + streak // _STEPS_TO_GROW, most, stop - left.start)
                     yield (round_ := Round(left[:size]))
-                    streak = streak + size if len(round_.steps) == size else 0
+                    streak = (
+                        streak + size if len(round_.steps) == size and not round_.was_slow else 0
+                    )
                     left = range(round_.steps.stop, left.stop)
 
     def _alike(self, steps: range) -> tuple[int, int]:
@@ -173,7 +178,7 @@ class StepReader:
 
     def _read(self, round_: Round, slots: list[Slot] | None) -> Reading:
         """Into `slots`, or without them into compact rows."""
-        step = round_.steps.start
+        step, start_time = round_.steps.start, time.monotonic()
         try:
             if round_.wait_until_begun:
                 reading = self._read_in_python(step, round_.wait_until_begun(), slots)
@@ -187,6 +192,7 @@ class StepReader:
             reader = f"PP rank {topology.pp_rank} of DP rank {topology.dp_rank}"
             raise TokenFileError(f"{reader} could not read step {step:,}. {error}") from None
         round_.steps = round_.steps[: len(reading.counts)]
+        round_.was_slow = time.monotonic() - start_time > _SLOW_SECONDS
         return reading
 
     def _read_natively(
@@ -207,10 +213,10 @@ class StepReader:
             compact = CompactRows.from_bytes(data, *layout)
             if len(made := read(None, *compact)) < len(steps):
                 data = compact.first(len(made) * len(rows)).to_bytes()
-        totals = [counts | {"bytes_read": own[0]} for own in made]
-        for index, counter in enumerate(counters, 1):
-            for total, own in zip(totals, made, strict=True):
-                total[counter] = total.get(counter, 0) + own[index]
+        totals = [counts | {"bytes_read": size} for size, _ in made]
+        for total, (_, touched) in zip(totals, made, strict=True):
+            for edit, count in touched:
+                total[counters[edit]] = total.get(counters[edit], 0) + count
         return Reading(share, sources, totals, data) if made else None
 
     def _read_in_python(self, step: int, begun: Begun, slots: list[Slot] | None) -> Reading:

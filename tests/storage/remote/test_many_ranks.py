@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pipeline_data import PipelineLoader, Recipe, Source, TokenStream, Topology
-from pipeline_data.loaders.pipeline import step_reader
+from pipeline_data.loaders.pipeline import look_ahead, step_reader
 from pipeline_data.rows import costs
 from pipeline_data.storage.remote import forget_stores
 from tests.cli.conftest import cli  # noqa: F401
@@ -67,7 +67,7 @@ def test_the_pieces_of_a_row_are_fetched_together_and_the_gaps_are_not_held(fold
 
 
 def test_the_look_ahead_counts_what_a_step_holds(folder, monkeypatch):
-    monkeypatch.setattr(step_reader, "_MOST_BYTES_AHEAD", 2**19)  # sixteen steps of tokens
+    monkeypatch.setattr(look_ahead, "_MOST_BYTES_AHEAD", 2**19)  # sixteen steps of tokens
     begun, begin = [], step_reader.StepReader._begin  # noqa: SLF001
     monkeypatch.setattr(
         step_reader.StepReader, "_begin", lambda self, step: begun.append(step) or begin(self, step)
