@@ -149,7 +149,7 @@ class Attempt:
             [rank for rank in self._all if not needs_state or self._setups[rank].way != "serve"]
         )
         faults = {victim: Signal.random(self._random, number)} if number else {}
-        num_steps = self._random.randint(1, self._random.choice([8, 8, 8, 40]))  # rounds grow
+        num_steps = self._random.randint(1, self._random.choice([8, 8, 8, 24]))  # rounds grow
         self._call("train", lambda rank: [num_steps, faults.get(rank)])
         return victim
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from pipeline_data import Phase, Recipe, Source
 
 from ..specification import ORDER
+from .mixtures import in_plain_form, is_planned
 from .scenario import File, Scenario
 from .transforms import transformed
 
@@ -56,7 +57,10 @@ class Rows:
             self._weights = {
                 n: sizes[n] if s.weight is None else s.weight for n, s in self._sources.items()
             }
-            self._plan.phases = [*_ramp(recipe), *_with_stairs(recipe, self._weights)]
+            if is_planned(recipe):
+                self._weights, self._plan.phases = in_plain_form(recipe, sizes)
+            else:
+                self._plan.phases = [*_ramp(recipe), *_with_stairs(recipe, self._weights)]
             if recipe.batch_size_ramp:
                 self._plan.global_batch_size = recipe.batch_size_ramp["start"]
             for name, seq_len in itertools.product(self._sources, recipe.seq_lens):

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from pipeline_data import Exclude, FillInTheMiddle, MaskRepeats, Phase, Recipe, Source
 
+from .mixtures import GROUP, planned
+
 FIELDS = ("input_ids", "targets", "segment_ids", "position_ids")
 ROWS = 24  # every batch size is a multiple, so that every layout divides it
 
@@ -56,6 +58,7 @@ class Setup(NamedTuple):
 
     options: dict[str, Any]  # of `PipelineLoader`
     way: str  # "steps", "micro_batches" or "serve"
+    shares_stream: bool
 
 
 def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenario:
@@ -63,10 +66,13 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
     delimiters = settings["eot_token_id"], settings["bos_token_id"]
     has_delimiter = delimiters != (None, None)
     names = random.sample(["web", "code", "math", "книги"], random.randint(1, 3))
+    if is_planned := random.random() < 0.2 and "batch_size_ramp" not in settings:
+        names = ["code", f"{GROUP}/web", f"{GROUP}/книги"]
     has_weights = random.random() < 0.7
     root = f"s3://{folder.name}" if is_remote else str(folder)
     sources, files = [], dict[str, dict[str, list[File]]](train={}, validation={})
     for name in names:
+        own = name.rpartition("/")[2]  # its folder
         kind, is_masked = random.choice(["npy", "raw", "megatron"]), random.random() < 0.3
         options = _random_rows(random) if has_delimiter or kind == "megatron" else {}
         if (has_delimiter or kind == "megatron") and random.random() < 0.3:
@@ -84,11 +90,11 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
                 for _ in range(count)
             ]
             for number, file in enumerate(files[split][name]):
-                _write(folder / split / name / str(number), file, kind, options["dtype"])
-                _write_mask(folder / f"{split}-masks" / name / f"{number}.npy", file)
-            options[f"{key}paths"] = f"{root}/{split}/{name}/"
+                _write(folder / split / own / str(number), file, kind, options["dtype"])
+                _write_mask(folder / f"{split}-masks" / own / f"{number}.npy", file)
+            options[f"{key}paths"] = f"{root}/{split}/{own}/"
             if is_masked:
-                masks = [f"{root}/{split}-masks/{name}/{number}.npy" for number in range(count)]
+                masks = [f"{root}/{split}-masks/{own}/{number}.npy" for number in range(count)]
                 options[f"{key}loss_mask_paths"] = masks
         if "shuffle" in options and random.random() < 0.5:
             count = sum(len(file.ends) for file in files["train"][name])
@@ -100,6 +106,8 @@ def random_scenario(random: Random, folder: Path, *, is_remote: bool) -> Scenari
             options["transforms"] = [drop_targets]
         options["fraction"] = random.choice([1, 1, 1, 0.6]) if "select" not in options else 1
         sources.append(Source(name, **options))
+    if is_planned:
+        return Scenario(planned(random, sources, settings), files, folder, is_remote)
     first_start = 50 if "batch_size_ramp" in settings else 1  # a ramp must be over by then
     starts = sorted(random.sample(range(first_start, 100), random.randint(0, 5)))
     phases = [_random_phase(random, start, names) for start in starts]
@@ -128,7 +136,7 @@ def random_setups(random: Random, recipe: Recipe, layout: Layout, timeout: float
     way = random.choice(["steps", "micro_batches"])
     may_serve = way == "micro_batches" and random.random() < 0.5
     prefetches = random.choice([[0, 1, 2, 4], [2, 4]])  # below 2, no round has several steps
-    setups = []
+    shares_stream, setups = random.random() < 0.3, []
     for rank in range(layout.size):
         own = {
             "prefetch": random.choice(prefetches),
@@ -136,7 +144,7 @@ def random_setups(random: Random, recipe: Recipe, layout: Layout, timeout: float
             "fields": random.choice([FIELDS, FIELDS, random.sample(FIELDS, 2)]),
         }
         serves = may_serve and rank * layout.pp // layout.size == 1
-        setups.append(Setup(shared | own, "serve" if serves else way))
+        setups.append(Setup(shared | own, "serve" if serves else way, shares_stream))
     return setups
 
 
@@ -146,7 +154,7 @@ def _random_settings(random: Random) -> dict[str, Any]:
         "max_seq_len": random.choice([None, None, _MAX_SEQ_LEN]),
         "global_batch_size": ROWS,
         "seed": random.getrandbits(32),
-        "allow": ["touched_files"],
+        "allow": ["touched_files", "cut_chats"],  # by chance a random mask may look like a chat
     }
     settings["eot_token_id"], settings["bos_token_id"] = delimiters = random.choice(_DELIMITERS)
     if delimiters != (None, None):

@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from pipeline_data import ExchangeError, PipelineLoader, Recipe, StepBatch, TokenStream, Topology
+from pipeline_data import (
+    ExchangeError,
+    PipelineLoader,
+    Recipe,
+    StepBatch,
+    TokenStream,
+    Topology,
+    shared_stream,
+)
 
 from . import faults
 from .comparison import Wrong, check
@@ -87,7 +95,10 @@ class Trainer:
         """Make a new stream and a new loader."""
         self.close()
         self._setup, self._step = setup, 0
-        stream = TokenStream(self._run.recipe)
+        if setup.shares_stream:
+            stream = shared_stream(self._run.recipe, balance=setup.options["balance"])
+        else:
+            stream = TokenStream(self._run.recipe)
         self._loader = loader = PipelineLoader(stream, self._topology, **setup.options)
         if state:
             self.load(state)
