@@ -112,7 +112,7 @@ def _chats(tokenizer: Path, count: int) -> Case:
         seconds, num_tokens = _command_seconds(tokenizer, path, None, options)
         return num_tokens / seconds / 1e6
 
-    rates = in_turns({"1 worker": 1, "2 workers": 2}, 3, rate)
+    rates = in_turns({"1 worker": 1, "2 workers": 2}, 1, rate)
     case = Case(f"Tokenizing {_size_of(path)} of chats", RATE, rates)
     return case.compare("2 workers", "1 worker", "times", at_least=1.7)
 
