@@ -130,7 +130,7 @@ class SideStream:
 
     def move_all(self, arrays: Sequence[NDArray[Any]]) -> list[torch.Tensor]:
         """For a loading thread. The results are complete."""
-        with self._moving:
+        with self.unpaused():
             if self._is_host:
                 return list(map(torch.from_numpy, arrays))
             tensors = list(map(self.move, arrays))

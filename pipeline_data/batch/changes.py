@@ -249,7 +249,8 @@ class Changes:
         running = self._running  # which another thread may replace
         if not running.steps.start <= step < running.steps.stop:
             number = bisect.bisect_right(self._start_steps, step)
-            self._running = running = self._running_in(range(*self._start_steps[number - 1 :][:2]))
+            start, stop = self._start_steps[number - 1 : number + 1]
+            self._running = running = self._running_in(range(start, stop))
         return running
 
     def _running_in(self, steps: range) -> Running:

@@ -45,7 +45,7 @@ def row_share(settings: Settings, batch_size: int, micro_batch_size: int) -> Row
         indices[settings.micros_of(pp_rank, num_micros)].ravel()
         for pp_rank in range(topology.pp_size)
     ]
-    return RowShare(rows, owned, rows).with_rows(rows, topology.pp_rank)
+    return RowShare(rows, owned, rows[owned[topology.pp_rank]])
 
 
 def checked_layout(layout: str | None, cp_size: int) -> str:

@@ -40,7 +40,7 @@ class Slot:
     @property
     def is_free(self) -> bool:
         """A tensor's storage refers to the array that it was made from, as long as it lives."""
-        return not [True for array in self._lent if array() is not None]
+        return all(array() is None for array in self._lent)
 
     def batch(
         self, step: int, rows: NDArray[np.int64], sources: NDArray[np.int64]
