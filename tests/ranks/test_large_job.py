@@ -43,7 +43,8 @@ def recipe_under(root):
 
 def start_the_hub(root, pids):
     ip(
-        "link add hub type bridge",
+        # A bridge without an address takes a port's, and changes it when that host is lost.
+        "link add hub address 02:00:00:00:00:01 type bridge",
         f"address add {HUB}/24 dev hub",
         "link set hub up",
         "link set lo up",
