@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._allow import way_round
 from .._native import kernels
 from ..corpus.document_lists import numbers_of
 from ..corpus.documents import Documents, open_ends, open_whole_source, tag
@@ -121,6 +122,13 @@ class _FillingInTheMiddle(Change):
             )
         if shared := set(self._ids) & set(self._delimiters):
             raise RecipeError(f"{of} has the delimiter, {shared.pop():,}. Give it ids of its own.")
+        may_cut_it = recipe.eot_token_id is None and "wrong_delimiter" not in recipe.allow
+        if may_cut_it and (closing := documents.closing_token()) is not None:
+            raise RecipeError(
+                f"{of} would cut off the id {closing:,}, with which its documents end, so the "
+                "model would not learn to stop. If that is the end-of-text token, give the recipe "
+                f"eot_token_id={closing}. {way_round('wrong_delimiter')}"
+            )
         self.largest_id, self._cutter = max(self._ids), None
         self.claim += [*self._ids, transform.rate, transform.spm_rate]
         if transform.tokenizer:
@@ -158,13 +166,23 @@ class Row:
         step: The number of the step.
     """
 
+    segment_ends: NDArray[np.int64]
+    step: int
+    _key: int
+
     def __init__(self, editable: Editable, row: int, step: int, key: int) -> None:
         seq_len, marks = editable.tokens.shape[1] - 1, editable.marks[row : row + 1]
         self.tokens = editable.tokens[row].astype(np.int64)
         self.is_target = no_targets(marks, seq_len)[0] == 0
         ends = np.flatnonzero(segment_ends(marks, seq_len)[0, :-1]) + 1
-        self.segment_ends, self.step, self._key = np.append(ends, seq_len), step, key
-        self.segment_ends.flags.writeable = False
+        ends = np.append(ends, seq_len)
+        ends.flags.writeable = False
+        vars(self).update(segment_ends=ends, step=step, _key=key)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("tokens", "is_target"):
+            raise AttributeError(f"Only row.tokens and row.is_target can be set, not row.{name}.")
+        super().__setattr__(name, value)
 
     @cached_property
     def random(self) -> np.random.Generator:

@@ -5,6 +5,7 @@ import bisect
 import hashlib
 import itertools
 import json
+import os
 import struct
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from .._native import kernels
 from ..formats.document_ends import DocumentEnds
+from ..formats.indexes import own_ends
 from ..formats.token_file import TokenFile
 from ..order.schedule import Numbers
 from ..storage.arrays import FileArray
@@ -32,6 +34,7 @@ DIGEST_CHARACTERS = 8  # of each file in a fingerprint
 
 _DIGEST_BYTES = 6
 _BLOCK_DOCUMENTS = 2**18
+_CLOSINGS_LOOKED_AT = 16
 _WIDEST_GAP = 2**12  # documents that lie further apart are read apart
 
 
@@ -167,6 +170,17 @@ class Documents:
         """What blanks these documents, which must be sorted. `search` runs its searches."""
         shifts = np.array(self._shifts, np.int64)
         return kernels.Exclusion(self.search.kernel, self.spans[0].file_index, shifts, numbers)
+
+    def closing_token(self) -> int | None:
+        """The id with which the first documents all end, as far as that is known without a scan."""
+        place = max(range(len(self.spans)), key=lambda n: self.spans[n].num_tokens)
+        file, stores = self.spans[place].file, stores_for(self.recipe.allow, self.retry_seconds)
+        store = stores.of(os.fspath(file), self.source.storage_options)
+        if not (ends := self.ends[place] if self.ends else own_ends(store, file)):
+            return None
+        stops = {*ends.first(_CLOSINGS_LOOKED_AT).tolist(), file.num_tokens} - {0}
+        last_tokens = {int(own[0]) for own in in_parallel(lambda n: file.read(n - 1, 1), [*stops])}
+        return last_tokens.pop() if len(last_tokens) == 1 < len(stops) else None
 
     def opened_ends(self) -> list[DocumentEnds]:
         open_ends([self], "finding its documents")

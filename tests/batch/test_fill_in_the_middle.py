@@ -162,3 +162,15 @@ def test_what_is_refused(tmp_path):
         FillInTheMiddle(0, 0, 0)
     with pytest.raises(RecipeError, match="write 0.5"):
         FillInTheMiddle(1, 2, 3, rate=50)
+
+
+@pytest.mark.parametrize("options", [{}, {"packing": "whole"}, {"shuffle": "documents"}])
+@pytest.mark.parametrize("bos_token_id", [None, 1])
+def test_it_does_not_cut_off_an_ending_that_the_recipe_forgot(tmp_path, options, bos_token_id):
+    path = write_megatron(tmp_path / "a", np.tile([*range(1, 10), 99], 40), lengths=[10] * 40)
+    source = Source("a", path, transforms=[FillInTheMiddle(PRE, MID, SUF, rate=1)], **options)
+    settings = {"seq_len": 20, "bos_token_id": bos_token_id}
+    with pytest.raises(RecipeError, match="cut off the id 99.*eot_token_id=99"):
+        stream_of(source, **settings)
+    assert (stream_of(source, eot_token_id=99, **settings).batch(0).targets == 99).sum() == 16
+    assert PRE in stream_of(source, allow="wrong_delimiter", **settings).batch(0).input_ids

@@ -70,7 +70,8 @@ def test_exclude_at_a_resume_changes_only_its_documents_from_its_step_on(
 def test_no_excluded_token_is_moved_out_of_reach(tmp_path):
     """Without a delimiter, a window is one segment of several documents."""
     transforms = [FillInTheMiddle(100, 101, 102, rate=1), Exclude(range(0, 40, 2))]
-    batch = stream_of(documents_in(tmp_path, [6] * 40, transforms=transforms), seq_len=30).batch(0)
+    source = documents_in(tmp_path, [6] * 40, transforms=transforms)
+    batch = stream_of(source, seq_len=30, allow="wrong_delimiter").batch(0)
     seen = np.append(batch.input_ids, batch.targets)
     assert not (seen[seen < 100] % 2).any() and 100 in seen
 
@@ -152,6 +153,8 @@ def test_a_function_changes_all_fields_alike_in_stream_and_loader(tmp_path):
         (lambda row: setattr(row, "tokens", row.tokens[1:]), "changed the length"),
         (lambda row: setattr(row, "tokens", row.tokens / 2), "must leave integers"),
         (lambda row: row.segment_ends.fill(1), "read-only"),
+        (lambda row: setattr(row, "loss_mask", ~row.is_target), "not row.loss_mask"),
+        (lambda row: setattr(row, "segment_ends", [4]), "not row.segment_ends"),
     ],
 )
 def test_a_function_that_is_wrong(tmp_path, function, message):
