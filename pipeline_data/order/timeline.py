@@ -80,8 +80,10 @@ class Timeline:
             self._append(0, 0, 0, batch_size, seq_len, mixture, measure, transition)
             return
         last = self.intervals[-1]
+        if mixture is None:
+            transition = last.transition
         if mixture is None or mixture.weights == last.mixture.weights:
-            mixture, transition = last.mixture, last.transition
+            mixture = last.mixture
         sizes = batch_size or last.batch_size, seq_len or last.seq_len
         first_sample = last.first_sample_of(start_step + skip_steps)
         if first_sample > INT64_MAX:
@@ -92,9 +94,11 @@ class Timeline:
                 self._drawn_with[int(last.sources[leaf])] = last.cursors[leaf]
             self._draws[last.sources] = draws
             self._append(start_step, skip_steps, first_sample, *sizes, mixture, measure, transition)
-        elif sizes[0] != last.batch_size or skip_steps:
+        elif sizes[0] != last.batch_size or skip_steps or transition != last.transition:
             moved = last._replace(start_step=start_step, first_sample=first_sample)
-            self.intervals.append(moved._replace(skip_steps=skip_steps, batch_size=sizes[0]))
+            self.intervals.append(
+                moved._replace(skip_steps=skip_steps, batch_size=sizes[0], transition=transition)
+            )
             self._start_steps.append(start_step)
 
     def interval_at(self, step: int) -> Interval:

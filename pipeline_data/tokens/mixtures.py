@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..corpus.documents import tag
@@ -20,7 +21,7 @@ MOST_STAIRS = 256
 _SCALE = 2**50  # of shares as whole numbers. A stair's weights then still sum to under 2**63.
 
 Weights = Mapping[str, float]  # by the source's name
-SizeOf = Callable[[int], int]  # from a source's index to its rows in a pass
+SizeOf = Callable[[int, int], int]  # from a source's index and a `seq_len` to its rows in a pass
 
 
 class Change(NamedTuple):
@@ -38,13 +39,14 @@ def changes_of(recipe: Recipe, size_of: SizeOf) -> list[Change]:
     """By rising step. The first has everything, and the second may be at step 0 too, to skip."""
     first = Change(0, first_weights(recipe, size_of), ramp_of(recipe).start, recipe.seq_len)
     weights, stairs, changes = first.weights or {}, dict[int, Change](), dict[int, Change]()
+    seq_len = recipe.seq_len
     for phase in phases_at_steps(recipe):
-        step = start_of(phase)
+        step, seq_len = start_of(phase), phase.seq_len or seq_len
         if phase.weights:
             reached = [stair for at, stair in stairs.items() if at < step]
             changes = {stair.start_step: stair for stair in reached} | changes
             weights = (reached[-1].weights or {}) if reached else weights
-            target = weights_of(recipe, phase.weights, size_of)
+            target = weights_of(recipe, phase.weights, size_of, seq_len)
             stairs = {
                 s.start_step: s for s in _stairs(weights, target, step, phase.transition_steps)
             }
@@ -58,22 +60,39 @@ def changes_of(recipe: Recipe, size_of: SizeOf) -> list[Change]:
 
 def first_weights(recipe: Recipe, size_of: SizeOf) -> Weights:
     if recipe.weights:
-        return weights_of(recipe, recipe.weights, size_of)
+        return weights_of(recipe, recipe.weights, size_of, recipe.seq_len)
     weights: dict[str, float] = {}
     for index, source in enumerate(recipe.sources):
+        size = partial(size_of, index, recipe.seq_len)
         if source.passes is None:
-            weights[source.name] = size_of(index) if source.weight is None else source.weight
-        elif draws := source.passes and math.floor(Fraction(str(source.passes)) * size_of(index)):
+            weights[source.name] = size() if source.weight is None else source.weight
+        elif draws := source.passes and math.floor(Fraction(str(source.passes)) * size()):
             weights[source.name] = draws
         elif source.passes:
             raise RecipeError(
-                f"passes={source.passes} of the {size_of(index):,} rows of source {source.name!r} "
+                f"passes={source.passes} of the {size():,} rows of source {source.name!r} "
                 "is less than one row. Raise it, or make it 0."
             )
     return weights
 
 
-def weights_of(recipe: Recipe, given: Weights, size_of: SizeOf) -> Weights:
+def passes_in_proportion(
+    earlier: Mapping[str, int], wanted: Weights, sizes: Mapping[str, int]
+) -> dict[str, float]:
+    """Those nearest to the `wanted` ones whose rows are a multiple of the `earlier` weights.
+
+    Scaling all passes alike may not be, because each source's rows are rounded down.
+    """
+    largest = max(earlier, key=earlier.__getitem__)
+    factor = max(1, round(wanted[largest] * sizes[largest] / earlier[largest]))
+    found = {}
+    for name, weight in earlier.items():
+        scale = 10 ** len(str(sizes[name]))  # so many decimals tell one row from the next
+        found[name] = -(-factor * weight * scale // sizes[name]) / scale
+    return found
+
+
+def weights_of(recipe: Recipe, given: Weights, size_of: SizeOf, seq_len: int) -> Weights:
     """A group's share is divided among its members, by their own weights or else by size."""
     names = {source.name for source in recipe.sources}
     if names.issuperset(given):
@@ -84,8 +103,8 @@ def weights_of(recipe: Recipe, given: Weights, size_of: SizeOf) -> Weights:
             shares[key] = Fraction(weight)
         elif weight:
             own = {
-                source.name: Fraction(size_of(index) if source.weight is None else source.weight)
-                for index, source in members_of(recipe, key)
+                s.name: Fraction(size_of(index, seq_len) if s.weight is None else s.weight)
+                for index, s in members_of(recipe, key)
             }
             total = sum(own.values())
             shares |= {name: Fraction(weight) * part / total for name, part in own.items()}

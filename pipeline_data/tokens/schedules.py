@@ -65,8 +65,8 @@ class SourceRows:
 
 def training_schedule(recipe: Recipe, rows: SourceRows) -> Schedule:
     # A weight that follows the size must not become 0 in silence, as `to_draw` sees to.
-    def size_of(source: int) -> int:
-        return rows.to_draw(source, recipe.seq_len, None)[1]
+    def size_of(source: int, seq_len: int) -> int:
+        return rows.to_draw(source, seq_len, None)[1]
 
     changes = changes_of(recipe, size_of)
     try:
@@ -143,6 +143,11 @@ def _after_passes(num_samples: float, timeline: Timeline, later: Ending, free_st
     if num_samples > INT64_MAX // 2:
         raise RecipeError("The passes come to more than 2**62 rows. Lower them.")
     num_steps = timeline.step_from(int(num_samples))
+    if num_steps < free_step < INT64_MAX:
+        raise RecipeError(
+            f"The passes are done after {num_steps:,} steps, so the phase with weights at step "
+            f"{free_step:,} would never come. Start it at step {num_steps:,}, or raise the passes."
+        )
     if free_step > num_steps:
         reason = (
             "its sources' passes are done. To go on, raise them all alike, or add a phase with "
@@ -192,6 +197,12 @@ def _timeline_of(
                 break
             spent[timeline.names[source]] = source, step
             add(Change(step, weighted.weights, transition=weighted.transition))
+            if not timeline.draws_before(timeline.first_sample_of(step))[source]:
+                raise RecipeError(
+                    f"Source {timeline.names[source]!r} would never be trained on: its share of "
+                    f"step {step:,} alone is beyond its max_passes, so it would be dropped before. "
+                    "Lower its weight, or raise max_passes."
+                )
     return timeline, list(spent.values())
 
 

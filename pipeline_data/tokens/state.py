@@ -12,6 +12,7 @@ from ..corpus.documents import DIGEST_CHARACTERS, Span, tag
 from ..errors import StateError
 from ..order.timeline import Interval, Timeline
 from ..rows.kinds import Rows
+from .mixtures import passes_in_proportion
 from .recipe import Recipe
 from .schedules import SourceRows
 from .source import Source
@@ -75,6 +76,7 @@ class History:
         try:
             past = json.loads(text)
             differences = list(self._differences(past, step, has_tails))
+            passes = self._passes_to_go_on(past) if len(differences) == 1 else None
         except _SIGNS_OF_DAMAGE as error:
             raise StateError(
                 f"The history in this state is damaged ({error!r}). Load an earlier checkpoint."
@@ -88,6 +90,11 @@ class History:
                 f"change it in a phase: Phase({step}, seq_len={now})."
             )
         message = f"{opening} {_checks.listed(differences, '; ')}."
+        if strict and passes:
+            raise StateError(
+                f"{message} All passes must be scaled alike, after they are rounded down to whole "
+                f"rows. The nearest that do so are: {passes}."
+            )
         if strict:
             may_follow_a_fault = not has_tails and any(d.startswith("source") for d in differences)
             raise StateError(
@@ -97,6 +104,19 @@ class History:
             )
         warnings.warn(f"{message} Windows may be repeated or skipped.", stacklevel=4)
         return step
+
+    def _passes_to_go_on(self, past: dict[str, Any]) -> str | None:
+        """If the recipe has passes, and they give other weights to the same sources."""
+        then = past["phases"][0].get("weights", {}) if past["phases"] else {}
+        now = self._timeline.intervals[0].mixture.weights
+        if then == now or then.keys() != now.keys():
+            return None
+        rows = {name: self._first_rows[name] for name in now}
+        if not (wanted := {n: own.source.passes for n, own in rows.items() if own.source.passes}):
+            return None
+        sizes = {name: self._rows.in_a_pass(own) for name, own in rows.items()}
+        passes = passes_in_proportion(then, wanted, sizes)
+        return ", ".join(f"{own:.15g} for {name!r}" for name, own in passes.items())
 
     @cached_property
     def _first_rows(self) -> dict[str, Rows]:
@@ -127,7 +147,7 @@ class History:
             if interval.transition:
                 if not last or interval.transition != last.transition:
                     phase["transition"] = interval.transition
-            elif not last or interval.mixture is not last.mixture:
+            elif not last or last.transition or interval.mixture is not last.mixture:
                 phase["weights"] = interval.mixture.weights
             if interval.seq_len != (last.seq_len if last else self._seq_len):
                 phase["seq_len"] = interval.seq_len

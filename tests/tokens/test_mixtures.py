@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import pickle
+import re
 from collections import Counter
 from dataclasses import replace
 from fractions import Fraction
@@ -15,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline_data import (
+    Exclude,
     Phase,
     PipelineLoader,
     Recipe,
@@ -91,6 +93,22 @@ def test_one_more_epoch(sources):
     assert min(first_tokens(going_on, [9, 10])) > 2000
     with pytest.raises(StateError, match="the weights at step 0 differ"):
         stream_of(*each(sources, passes=[2, 2, 1, 0])).resume_step(loader.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [((3, 0.2), (6, 0.4)), ((2, 1), (3, 1.5)), ((1, 0.5), (2, 1))]
+)
+def test_passes_that_round_to_another_mix_are_told_the_nearest_that_do_not(sources, before, after):
+    def stream(passes):
+        return stream_of(*each([sources[0], sources[2]], passes=passes))
+
+    first = stream(before)
+    state = first.state_at(first.num_steps)
+    with pytest.raises(StateError, match="The nearest that do so") as refusal:
+        stream(after).resume_step(state)
+    advised = [float(word) for word in re.findall(r"([\d.]+) for '", str(refusal.value))]
+    assert advised == pytest.approx(after, rel=0.34)
+    assert stream(advised).resume_step(state) == first.num_steps < stream(advised).num_steps
 
 
 def test_skipped_rows_count_as_drawn(sources):
@@ -186,6 +204,16 @@ def test_a_group_divides_its_share_by_weights_or_by_size(sources):
     assert list(drawn(sources, {"code/c": 1, "code/d": 2}).values()) == [0, 0, 4000, 8000]
 
 
+def test_a_group_is_divided_by_the_sizes_at_the_length_of_its_phase(sources, tmp_path):
+    paths = {
+        n: write_megatron(tmp_path / str(n), [1] * (16 * n), lengths=[n] * 16) for n in (4, 12)
+    }
+    members = [Source(f"long/{n}", path, packing="whole") for n, path in paths.items()]
+    phases = [Phase(5, seq_len=16, weights={"long": 1})]
+    stream = stream_of(sources[0], *members, weights={"a": 1}, phases=phases)
+    assert stream.samples_before(15) == {"a": 40, "long/4": 16, "long/12": 64}
+
+
 @given(st.integers(0, 3000), st.booleans())
 def test_a_phase_starts_at_the_first_step_with_its_tokens(sources, tokens, has_ramp):
     options = {"weights": {"a": 1}, "batch_size_ramp": RAMP if has_ramp else None}
@@ -253,6 +281,18 @@ def test_the_future_of_a_transition_may_change_and_its_past_may_not(sources):
             other.resume_step(stream().state_at(61))
 
 
+def test_a_transition_that_was_held_at_a_stair_is_another_past(sources):
+    moving = [Phase(10, weights={"b": 1}, transition_steps=25)]
+    streams = [
+        stream_of(*sources, weights={"a": 1}, phases=phases)
+        for phases in (moving, [*moving, Phase(23, weights={"a": 1, "b": 1})])
+    ]
+    for one, other in itertools.permutations(streams):
+        assert one.resume_step(other.state_at(23)) == 23
+        with pytest.raises(StateError, match="at step 23"):
+            one.resume_step(other.state_at(34))
+
+
 def test_the_state_of_a_long_transition_is_small(sources):
     many = [replace(sources[0], name=f"domain-{n % 6}/source-{n}") for n in range(60)]
     weights = [{s.name: (1 + n) ** power for n, s in enumerate(many)} for power in (0.5, -0.5)]
@@ -280,6 +320,16 @@ def test_the_state_of_a_long_transition_is_small(sources):
         ({"max_passes": [0.01] * 4}, {}, "has no step.*passes=1"),
         ({"when_spent": ["drop"] * 4}, {}, "no max_passes"),
         ({"fraction": [50] * 4}, {}, "at most 1"),
+        (
+            {"max_passes": [None, 1, None, None], "when_spent": ["end", "drop", "end", "end"]},
+            {"weights": {"a": 1, "b": 1}, "global_batch_size": 16},
+            "'b' would never be trained on",
+        ),
+        (
+            {"passes": [1, 0, 0, 0]},
+            {"phases": [Phase(6, weights={"b": 1})]},
+            "step 6 would never come. Start it at step 5",
+        ),
     ],
 )
 def test_what_is_refused(sources, of_sources, options, message):
@@ -309,3 +359,35 @@ def test_a_recipes_file_and_its_plan(sources, cli):
     assert [note[:3] for note in report["notes"]] == ["'a'", "'co", "'co"]
     text = cli.ok("plan", "recipe.toml", "--steps", 2000)
     assert "in a transition" in text and "code/*" in text and "'b' is spent at step 3." in text
+
+
+def plan_of(cli, stream, steps):
+    Path("recipe.toml").write_text(stream.recipe.to_toml())
+    return cli.json("plan", "recipe.toml", "--steps", steps)
+
+
+def test_plan_keeps_a_skip_at_which_a_source_leaves(sources, cli):
+    leaving = replace(sources[1], max_passes=1, when_spent="drop")
+    stream = stream_of(
+        sources[0], leaving, weights={"a": 6, "b": 1}, phases=[Phase(4, skip_steps=5)]
+    )
+    phases = plan_of(cli, stream, 9)["phases"]
+    assert [(p["start_step"], p["skip_steps"], p["sources"][1]["weight"]) for p in phases] == [
+        *((0, 0, 1 / 7), (4, 5, 0))
+    ]
+
+
+def test_plan_points_out_more_passes_than_were_said_and_a_source_that_is_never_drawn(sources, cli):
+    counted = each(sources[:3], passes=[1, 5, 0])
+    stream = stream_of(*counted, phases=[Phase(10, weights={"a": 1})])
+    assert [note[:24] for note in plan_of(cli, stream, 50)["notes"]] == [
+        *("'a' is read 9.1 times. I", "'code/c' is never drawn:")
+    ]
+
+
+def test_plan_counts_a_transform_only_from_its_start(sources, cli, tmp_path):
+    path = write_megatron(tmp_path / "w", np.tile([1, 2, 3, 4], 9), lengths=[4] * 9)
+    excluded = Source("w", path, packing="whole", transforms=[Exclude(range(9), start_step=90)])
+    stream = stream_of(sources[0], excluded, weights={"a": 1, "w": 1})
+    shares = [source["target_share"] for source in plan_of(cli, stream, 100)["sources"]]
+    assert shares == pytest.approx(np.divide([100 * 4, 90 * 3], 670))

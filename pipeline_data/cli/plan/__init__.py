@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         "stream_steps": stream.num_steps,
         "seq_len": stream.recipe.seq_len,
         "tokens_drawn": sum(phase["tokens_drawn"] for phase in phases),
-        "sources": (sources := _sources(stream, phases)),
+        "sources": (sources := _sources(stream, phases, steps)),
         "groups": group_sums(sources, _SUMMED),
         "notes": list(_notes(stream, sources)),
         "phases": phases,
@@ -92,8 +92,8 @@ def steps_of_one_pass(stream: TokenStream) -> int:
     return max(timeline.step_from(sample), timeline.intervals[-1].start_step + 1)
 
 
-def _sources(stream: TokenStream, phases: list[Report]) -> list[Report]:
-    sources = [_source(stream, index) | rows for index, rows in enumerate(row_reports(stream))]
+def _sources(stream: TokenStream, phases: list[Report], steps: int) -> list[Report]:
+    sources = [_source(stream, n) | rows for n, rows in enumerate(row_reports(stream, steps))]
     by_name = {source["name"]: source for source in sources}
     for phase in phases:
         for drawn in phase["sources"]:
@@ -112,8 +112,12 @@ def _sources(stream: TokenStream, phases: list[Report]) -> list[Report]:
 
 
 def _notes(stream: TokenStream, reports: list[Report]) -> Iterator[str]:
-    for source, report in zip(stream.recipe.sources, reports, strict=True):
-        if report["passes"] > _MANY_PASSES and not (source.passes or source.max_passes):
+    drawn = {index for own, _ in stream.schedule.timeline.changes() for index in own.sources}
+    for index, (source, report) in enumerate(zip(stream.recipe.sources, reports, strict=True)):
+        meant = max(_MANY_PASSES, source.max_passes or 0, source.passes or 0)
+        if source.paths and index not in drawn:
+            yield f"{source.name!r} is never drawn: no phase gives it a weight above 0."
+        elif report["passes"] > meant:
             yield (
                 f"{source.name!r} is read {report['passes']:,.1f} times. If that is meant, say so "
                 "with its passes or max_passes."

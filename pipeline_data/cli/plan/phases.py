@@ -1,5 +1,6 @@
 """The part of `plan` that tells what each phase draws."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from ..._extras import import_extra
@@ -16,8 +17,11 @@ def phase_reports(stream: TokenStream, starts: Collection[int], steps: int) -> l
     """One for each of `starts` below `steps`. Each lists only the sources that it draws from."""
     shown = [i for i in stream.schedule.timeline.intervals if i.start_step in starts]
     stops = [*(interval.start_step for interval in shown[1:]), steps]
+    skips = Counter[int]()  # a source that leaves at a phase's step makes a second interval there
+    for interval in shown:
+        skips[interval.start_step] += interval.skip_steps
     return [
-        _phase(stream, interval, min(stop, steps))
+        _phase(stream, interval._replace(skip_steps=skips[interval.start_step]), min(stop, steps))
         for interval, stop in zip(shown, stops, strict=True)
         if interval.start_step < min(stop, steps)
     ]

@@ -26,12 +26,13 @@ _MANY_CUT = 0.02
 _OPTIONS = ReadOptions(num_threads=16)
 
 
-def row_reports(stream: TokenStream) -> list[Report]:
+def row_reports(stream: TokenStream, steps: int) -> list[Report]:
     """For each source. Shares that are unknown, as of a source that is never drawn, are None."""
-    return in_parallel(functools.partial(_row_report, stream), range(len(stream.recipe.sources)))
+    report = functools.partial(_row_report, stream, steps)
+    return in_parallel(report, range(len(stream.recipe.sources)))
 
 
-def _row_report(stream: TokenStream, source: int) -> Report:
+def _row_report(stream: TokenStream, steps: int, source: int) -> Report:
     """At the first `seq_len` at which it is drawn."""
     own = stream.recipe.sources[source]
     report: Report = {"packing": own.packing, "overlong": own.overlong}
@@ -47,7 +48,7 @@ def _row_report(stream: TokenStream, source: int) -> Report:
                 "cut_documents": cut / (documents - overlong) if documents > overlong else None,
                 "overlong_documents": overlong / documents if documents else None,
             }
-            report |= _from_rows(stream, source, cursor.start_step, numbers)
+            report |= _from_rows(stream, source, range(cursor.start_step, steps), numbers)
     return report
 
 
@@ -58,20 +59,26 @@ def _sample(stream: TokenStream, num_rows: int, of_all_sources: int) -> Numbers:
     return Permutation(num_rows, key=0)[:count]
 
 
-def _from_rows(stream: TokenStream, source: int, step: int, numbers: Numbers) -> Report:
-    """The shares of targets and of touched tokens, once all of the source's transforms run."""
-    finder, changes = stream.finder_at(step), stream.changes.of_source.get(source, [])
-    draws, tally = draws_of(source, numbers), Counter[str]()
-    plan, options = finder.plan(draws, _OPTIONS), _OPTIONS._replace(tally=tally)
-    edits = stream.changes.edits(
-        max([step, *(c.start_step for c in changes)]), draws, plan, options
-    )
+def _from_rows(stream: TokenStream, source: int, steps: range, numbers: Numbers) -> Report:
+    """The share of targets over `steps`, and those of touched tokens once all transforms run."""
+    changes, name = stream.changes.of_source.get(source, []), stream.recipe.sources[source].name
+    finder, reader = stream.finder_at(steps.start), stream.reader_at(steps.start)
+    starts = sorted({steps.start, *(max(steps.start, change.start_step) for change in changes)})
+    draws, shares = draws_of(source, numbers), []
     batch = empty_batch(len(numbers), finder.seq_len, ("targets",))
-    reader = stream.reader_at(step)
-    reader.read_and_assemble(plan, reader.rule.outputs(batch, len(plan.source)), options, edits)
-    size = len(numbers) * finder.seq_len
+    for step in starts:
+        options = _OPTIONS._replace(tally=(tally := Counter[str]()))
+        plan = finder.plan(draws, _OPTIONS)
+        edits = stream.changes.edits(step, draws, plan, options)
+        reader.read_and_assemble(plan, reader.rule.outputs(batch, len(numbers)), options, edits)
+        shares.append(float(np.mean(batch.targets != IGNORED_TARGET)))
+    targets, size = shares[0], len(numbers) * finder.seq_len
+    if starts[1:]:
+        drawn = [stream.samples_before(min(at, steps.stop))[name] for at in (*starts, steps.stop)]
+        if drawn[-1] > drawn[0]:
+            targets = float(np.average(shares, weights=np.diff(drawn)))
     return {
-        "targets": float(np.mean(batch.targets != IGNORED_TARGET)),
+        "targets": targets,
         "transforms": {change.name: tally[counter_of(change)] / size for change in changes},
     }
 
