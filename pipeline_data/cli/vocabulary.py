@@ -76,6 +76,8 @@ class LearnedVocabulary:
         spellings, found = self.tokenizer.spellings(), []
         for text, ids in zip(texts, self.tokenizer.encode(texts), strict=True):
             core = b"".join(map(spellings.__getitem__, ids.tolist())).strip(b" ")
+            if not any(spellings[i].strip() for i in ids if i != self.tokenizer.unknown_id):
+                core = b""  # it would match whatever else the tokenizer does not know
             before, after = len(text) - len(text.lstrip(" ")), len(text) - len(text.rstrip(" "))
             found.append(core and b" " * before + core + b" " * after)
         return spellings, found

@@ -49,6 +49,7 @@ class Tokenizer:
             if not isinstance(vocab, dict):
                 vocab = {token: number for number, (token, _) in enumerate(vocab)}
             self.ids: dict[str, int] = vocab | {entry["content"]: entry["id"] for entry in added}
+            self.unknown_id: int | None = model.get("unk_id", self.ids.get(model.get("unk_token")))
         # Truncation would drop text, padding would add tokens, and dropout is random.
         settings["truncation"] = settings["padding"] = None
         model.pop("dropout", None)

@@ -57,6 +57,17 @@ def test_a_special_token_is_found_by_its_whole_name_alone(cli):
     assert numbers(cli.json("find", RECIPE, "--text", " 17<|endoftext|>")) == [17]
 
 
+def test_a_text_of_unknown_tokens_does_not_find_other_unknown_ones(cli):
+    import tokenizers
+
+    model = tokenizers.models.WordLevel({"</s>": 0, "<unk>": 1, "the": 2}, unk_token="<unk>")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save("tokenizer.json")
+    tokenize(cli, "--tokenizer", "tokenizer.json")
+    assert "leaves nothing of 'zebra'" in cli.error("find", RECIPE, "--text", "zebra")
+
+
 def test_it_gives_the_origin_the_text_and_the_steps(cli):
     tokenize(cli)
     (found,) = cli.json("find", RECIPE, "--text", " 17", "--steps", 9)["documents"]

@@ -6,12 +6,15 @@ from collections.abc import Collection
 from ..console import CommandError, note
 from .chats.converter import ChatConverter
 from .chats.messages import CHAT_KEYS, MAIN_KEYS, holds_chat
-from .converter import Converter, Record
+from .converter import Converter, Record, way_round
 from .ids import IDS_KEYS, IdsConverter, has_mask
 from .text import TextConverter
 
 TELLING_KEYS = ("text", "input_ids", *MAIN_KEYS)  # a file that has one holds records
 KEYS = frozenset([*TELLING_KEYS, *CHAT_KEYS, *IDS_KEYS])
+_QUESTION_KEYS = ("prompt", "instruction", "question", "query")
+_ANSWER_KEYS = ("completion", "output", "response", "answer", "chosen")
+FIRST_RECORD_KEYS = KEYS.union(_QUESTION_KEYS, _ANSWER_KEYS)  # the columns that decide its kind
 
 _CHAT_OPTIONS = ("chat_template", "template_arg", "turns", "date", "prompt_key", "completion_key")
 _KINDS_OF_OPTION = {
@@ -51,7 +54,24 @@ def choose_kind(arguments: argparse.Namespace, first_record: Record) -> str:
                 f"--{name.replace('_', '-')} is for {' and '.join(kinds)}, but the input is read "
                 f"as {kind}. Leave it out, or say what the records hold with --records."
             )
+    if kind == "text" and "dropped_keys" not in arguments.allow:
+        _refuse_half_a_chat(arguments, first_record)
     return str(kind)
+
+
+def _refuse_half_a_chat(arguments: argparse.Namespace, record: Record) -> None:
+    """The text may be a question whose answer has a key of its own, or the reverse."""
+    key = arguments.text_key or "text"
+    is_answer, is_named = key in _ANSWER_KEYS, arguments.text_key or arguments.records
+    for other in _QUESTION_KEYS if is_answer else () if is_named else _ANSWER_KEYS:
+        text, half = record.get(key), record.get(other)
+        if isinstance(text, str) and isinstance(half, str) and half.strip() not in text:
+            question, answer = (other, key) if is_answer else (key, other)
+            raise CommandError(
+                f"The records have {other!r} beside {key!r}, and it would be dropped. For "
+                f"questions and answers, give --prompt-key {question} --completion-key {answer}. "
+                + way_round("dropped_keys", f"To train on {key!r} alone")
+            )
 
 
 def make_converter(kind: str, arguments: argparse.Namespace, first_record: Record) -> Converter:

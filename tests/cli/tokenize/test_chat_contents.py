@@ -278,6 +278,7 @@ def test_the_date_is_the_folders(cli):
 def test_every_flag_that_says_no_loss_is_honoured(cli, source):
     model = write_model(source)
     keys = ["weight", "loss_weight", "loss", "loss_mask", "train", "training"]
+    keys += ["step_loss_mask", "trainable"]
     flags = [{key: value} for key in keys for value in (0, False, "False")] + [{"masked": True}]
     flags.append({"content": [{"type": "text", "text": "Five", "weight": 0}], "weight": 1})
     wrong, right = chat("Q", "Five"), chat("R", "Four")
@@ -301,6 +302,12 @@ GOOD = {"messages": chat("Q", "A")}
         (GOOD | {"images": ["a.jpg"]}, "Only text can be trained on"),
         ({"messages": CHAT, "system": "Be long."}, "also a system message"),
         (GOOD | {"label": True}, "preferences, as 'label'"),
+        (GOOD | {"label": 0}, "preferences, as 'label'"),
+        ({"messages": [*chat("Q"), CHAT[2] | {"mask": True}]}, "'mask', which may say"),
+        (GOOD | {"documents": [{"text": "D"}]}, "'documents', which would be dropped"),
+        ({"prompt": "Add.", "input": "2, 3", "completion": "5"}, "'input', which is not a part"),
+        ({"messages": chat("Q", "A", "R"), "completion": "B"}, "'completion', which is not"),
+        ({"text": "Q", "response": "A"}, "--prompt-key text --completion-key response"),
         (GOOD | {"chosen": "a", "rejected": "b"}, "preferences, as 'rejected'"),
         ({"prompt": "Q", "chosen": "a", "rejected": "b"}, "preferences"),
         ({"chosen_messages": CHAT, "rejected_messages": CHAT}, "preferences"),
@@ -323,6 +330,53 @@ def test_preferences_are_not_skipped_but_their_good_half_can_be_named(cli):
     write_records("in", [{"chosen": chat("Q", "Good"), "rejected": chat("Q", "Bad")}])
     cli.ok(*TOKENIZE, "--records", "chat", "--text-key", "chosen")
     assert learnt(model) == [["Good<|close|>"]]
+
+
+@pytest.mark.parametrize("prompt", ["Q", chat("Q")])
+@pytest.mark.parametrize("chosen", ["Good", chat("", "Good")[1:]])
+def test_chosen_answers_keep_their_questions(cli, prompt, chosen):
+    model = write_model(template())
+    write_records("in", [{"prompt": prompt, "chosen": chosen, "rejected": "Bad"}])
+    if isinstance(chosen, list) or prompt == "Q":
+        kind = "chat" if isinstance(chosen, list) else "text"
+        error = cli.error(*TOKENIZE, "--records", kind, "--text-key", "chosen")
+        assert "'prompt'" in error and "--prompt-key" in error
+    keys = ["--prompt-key", "prompt", "--completion-key", "chosen"]
+    cli.ok(*TOKENIZE, *keys, "--out", "good")
+    assert documents_in("good") == [model.apply_chat_template(chat("Q", "Good"))["input_ids"]]
+    write_records("in", [{"prompt": prompt, "chosen": chat("Q", "Good")}])
+    assert "has the question too" in cli.error(*TOKENIZE, *keys, "--out", "twice")
+
+
+def test_named_columns_keep_their_history(cli):
+    model = write_model(template())
+    write_records("in", [{"query": "R", "response": "B", "history": [["Q", "A"]], "system": "S"}])
+    cli.ok(*TOKENIZE, "--prompt-key", "query", "--completion-key", "response")
+    right = model.apply_chat_template(chat("Q", "A", "R", "B", system="S"))["input_ids"]
+    assert documents_in("out") == [right] and learnt(model) == [["A<|close|>", "B<|close|>"]]
+
+
+@pytest.mark.parametrize("content", ["", None])
+@pytest.mark.parametrize("functions", [json.dumps([TIDE]), [TIDE]])
+def test_calls_and_tools_that_a_message_holds_verbatim(cli, content, functions):
+    question = chat("Q")[0] | {"functions": functions}
+    answer = {"role": "assistant", "content": content, "function_calls": "moon(day=1)"}
+    write_records("in", [{"messages": [question, answer]}])
+    write_model(template("m.content ~ (m.function_calls or '')"))
+    assert "would leave out a tool (" in cli.error(*TOKENIZE)
+    write_model(template("m.content ~ (m.functions or '')"))
+    assert "would leave out a tool call" in cli.error(*TOKENIZE, "--out", "other")
+    model = write_model(template("m.content ~ (m.functions or m.function_calls or '')"))
+    cli.ok(*TOKENIZE, "--out", "both")
+    assert learnt(model, "both") == [["moon(day=1)<|close|>"]]
+
+
+def test_empty_marks_in_the_users_turns_belong_to_no_answer(cli):
+    empty = "{% generation %}{% endgeneration %}"
+    model = write_model(MARKED.replace("{% else %}", "{% else %}" + empty))
+    write_records("in", [{"messages": chat("Q", "A", "R", "B")}])
+    cli.ok(*TOKENIZE, "--turns", "last")
+    assert learnt(model) == [["B<|close|>"]]
 
 
 def test_alpaca_and_columns_of_questions_are_chats(cli):

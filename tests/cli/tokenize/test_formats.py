@@ -88,6 +88,13 @@ def test_a_space_after_the_delimiter_is_text_unless_the_header_has_it_too(cli, h
     assert documents_in("out") == [[*text.encode(), 256], [*b" b, c", 256]]
 
 
+def test_a_quote_that_is_only_text_does_not_join_the_rows_of_a_tsv(cli):
+    Path("a.tsv").write_text('id\ttext\n1\t"Hello, he said.\n2\tSecond\n3\tHe is 5ft 11"\n')
+    assert "line 2: a cell begins with a double quote" in cli.error("tokenize", "a.tsv", "--out", 1)
+    Path("a.tsv").write_text('id\ttext\n1\t"if a:\n\tb"\n')
+    assert "1 document" in cli.ok("tokenize", "a.tsv", "--out", 2)
+
+
 def test_ids_in_a_csv_are_lists_in_json(cli):
     Path("a.csv").write_text('input_ids,labels\n"[1, 2]","[-100, 2]"\n')
     cli.ok("tokenize", "a.csv", "--out", "out")

@@ -13,9 +13,11 @@ LIST_KEYS = ("messages", "conversations", "conversation")
 MAIN_KEYS = (*LIST_KEYS, "prompt", "completion", "instruction", "output")
 CHAT_KEYS = (
     *(*MAIN_KEYS, *FLAGS, "input", "history", "system", "tools", "functions"),
-    *("chat_template_kwargs", "label", "kto_tag"),
+    *("chat_template_kwargs", "label", "kto_tag", "documents"),
 )
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Some templates, such as OLMo 3's, take these from a message as they are. By their kind:
+VERBATIM_KEYS = {"function_calls": "calls", "functions": "tools", "tools": "tools"}
 
 # An unknown role is an error: if it meant the assistant, its turns would silently get no loss.
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
@@ -98,14 +100,15 @@ def _prompt_and_rest(
     first, last = next((keys for keys in layouts if record[keys[1]] not in (None, "")), layouts[0])
     if first == last:
         return [], _messages(record, last)
-    if first == "prompt":
-        return _messages(record, first, "user"), _messages(record, last, "assistant")
     history = parsed(record.get("history")) or []
+    if first == "prompt" and not history:
+        return _messages(record, first, "user"), _messages(record, last, "assistant")
     if not isinstance(history, list) or not all(
         isinstance(p, list) and len(p) == 2 for p in history
     ):
         raise RecordError(f"'history' is {shown(history):.60}, not pairs of question and answer.")
-    question = joined_text(record, ["instruction", "input"] if record.get("input") else [first])
+    has_input = first == "instruction" and record.get("input")
+    question = joined_text(record, [first, "input"] if has_input else [first])
     pairs = [*history, [question, joined_text(record, [last])]]
     return [], [
         _message({"role": role, "content": text}, "a text of 'history'")
@@ -165,7 +168,7 @@ def _message(entry: Any, name: str) -> Message:
         if value != "" or key not in ("tool_calls", "function_call", *THOUGHT_KEYS)
     }
     calls = [message.pop(key) for key in ("function_call", "tool_calls") if key in message]
-    is_answer_without_text = calls or any(key in message for key in THOUGHT_KEYS)
+    is_answer_without_text = calls or any(key in message for key in (*THOUGHT_KEYS, *VERBATIM_KEYS))
     content = message.pop("content", message.pop("value", "" if is_answer_without_text else None))
     if role in _CALLING_ROLES and isinstance(content, str) and content:
         has_thought = content.lstrip().startswith("<think>")

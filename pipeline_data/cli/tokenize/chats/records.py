@@ -14,7 +14,7 @@ from ..converter import (
     shown,
     way_round,
 )
-from .flags import FLAGS, has_loss
+from .flags import FLAGS, as_flag, has_loss, unknown_flag
 from .messages import CHAT_KEYS, LIST_KEYS, Chat, holds_chat, joined_text, read_chat
 
 _MEDIA = re.compile(r"(image|video|audio)s?")
@@ -47,23 +47,41 @@ class ChatRecords:
         self.check_keys(record)
         self._refuse_preferences(record)
         if self._prompt_keys:
-            prompt = joined_text(record, self._prompt_keys)
-            completion = joined_text(record, [self._completion_key])
-            record = {
-                key: value for key, value in record.items() if key not in ("output", *LIST_KEYS)
-            }
-            record |= {"prompt": prompt, "completion": completion}
+            record = self._with_usual_keys(record)
         chat = read_chat(record, self._list_keys)
+        fault = _what_is_lost(record, chat, self._list_keys)
+        if fault and "dropped_keys" not in self._allow:
+            raise _dropped(fault)
         if "dropped_text" not in self._allow:
             _refuse_second_system(record, chat)
         if not self._record_has_loss(record):
             return chat._replace(is_trained=[False] * len(chat.is_trained))
         return chat
 
+    def _with_usual_keys(self, record: Record) -> Record:
+        """The named columns as "prompt" and "completion". Either may be a list of messages."""
+        prompt, completion = (
+            record[keys[0]]
+            if not keys[1:] and isinstance(record[keys[0]], list)
+            else joined_text(record, keys)
+            for keys in (self._prompt_keys, [self._completion_key])
+        )
+        if isinstance(completion, list) and _begins_with_question(record, self._completion_key):
+            raise WrongInputError(
+                f"{self._completion_key!r} has the question too. Read it as the whole chat: "
+                f"--records chat --text-key {self._completion_key}."
+            )
+        others = record.keys() - {"output", *LIST_KEYS, *self._named}
+        return {key: record[key] for key in others} | {"prompt": prompt, "completion": completion}
+
     def _refuse_preferences(self, record: Record) -> None:
         for key, value in record.items():
-            if key in ("label", "kto_tag") and str(value).lower() in ("true", "false"):
-                raise preferences(key)
+            if key in ("label", "kto_tag") and as_flag(value) is not None:
+                if str(value).lower() in ("true", "false"):
+                    raise preferences(key)
+                if "dropped_keys" not in self._allow:
+                    other = way_round("dropped_keys", "If it does not say which answers are good")
+                    raise WrongInputError(f"{preferences(key)} {other}")
             # Whoever names the key of the answers has chosen among them.
             if (
                 not self._named
@@ -94,6 +112,39 @@ class ChatRecords:
             if may_drop:
                 return True
             raise _dropped(str(error)) from None
+
+
+def _begins_with_question(record: Record, key: str) -> bool:
+    return read_chat({key: record[key]}, [key]).answers[:1] != [0]
+
+
+def _what_is_lost(record: Record, chat: Chat, list_keys: Collection[str]) -> str | None:
+    """A part of the record that belongs to its chat, but that its layout has no place for."""
+    for number in chat.answers:
+        if key := unknown_flag(chat.messages[number]):
+            return (
+                f"message {number + 1} has {key!r}, which may say that it has no loss. Give such "
+                'answers "weight": 0, and remove that key.'
+            )
+    if isinstance(documents := parsed(record.get("documents")), list) and documents:
+        return "it has 'documents', which would be dropped. Move them into 'chat_template_kwargs'."
+    roles = [message["role"] for message in chat.messages]
+    keys = []
+    if not any(map(record.get, list_keys)):
+        keys.append("input")
+    elif "user" not in roles:
+        keys += ["prompt", "instruction"]
+    elif roles[-1] != "assistant":
+        keys += ["completion", "output"]
+    for key in keys:
+        text = str(record.get(key) or "").strip()
+        if text and not any(text in message["content"] for message in chat.messages):
+            return (
+                f"it has {key!r}, which is not a part of its chat and would be dropped. Put it "
+                "there, or name all columns of a question with --prompt-key, and its answer with "
+                "--completion-key."
+            )
+    return None
 
 
 def _is_numbers(value: object) -> bool:

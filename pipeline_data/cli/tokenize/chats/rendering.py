@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ..converter import RecordError, UnfitChatError, shown, way_round
 from .calls import function_of, with_function
 from .dialect import Dialect, arguments_of, thoughts_under_keys
-from .messages import THOUGHT_KEYS, Chat, Message, split_thought
+from .messages import THOUGHT_KEYS, VERBATIM_KEYS, Chat, Message, split_thought
 from .template import ChatTemplate, Span
 from .turns import MARKS_CURE, TurnFinder
 
@@ -31,6 +31,7 @@ class _Item(NamedTuple):
     kind: str  # a key of _NOUNS
     message: int
     strings: list[str]
+    is_labelled: bool = True  # in the outline
 
 
 class _Outline(NamedTuple):
@@ -56,7 +57,10 @@ class Renderer:
             return text, spans
         is_trained = dict(zip(chat.answers, chat.is_trained, strict=True))
         flags = [{is_trained[answer] for answer in owners} for owners in outline.owners]
-        if len(flags) != len(spans) or any(len(own) != 1 for own in flags):
+        if len(flags) != len(spans) or any(
+            len(own) != 1 and start < end  # some templates leave empty marks in the user's turns
+            for own, (start, end) in zip(flags, spans, strict=True)
+        ):
             raise _untold("the assistant's turns")
         kept: list[Span] = []
         for number, (start, end) in enumerate(spans):
@@ -80,7 +84,8 @@ class Renderer:
             raise
         trained = {n for n, own in zip(chat.answers, chat.is_trained, strict=True) if own}
         for number, item in enumerate(items):
-            is_there = number in outline.present and all(_holds(text, s) for s in item.strings)
+            is_written = number in outline.present or not item.is_labelled
+            is_there = is_written and all(_holds(text, s) for s in item.strings)
             if not is_there and self._is_needed(item, chat, trained):
                 return text, spans, outline, item
         return text, spans, outline, None
@@ -183,6 +188,13 @@ def _labelled(chat: Chat, items: list[_Item]) -> tuple[list[Message], list[Any] 
             own |= dict.fromkeys(keys, label("thoughts", index, thought))
         if text.strip() or (is_answer and "tool_calls" not in message):
             own["content"] += label("text", index, text)
+        for key, kind in VERBATIM_KEYS.items():
+            if isinstance(value := message.get(key), str) and value.strip():
+                own[key] = label(kind, index, value)
+            elif value and not isinstance(value, str):
+                entries = value if isinstance(value, list) else [value]
+                names = [str(function_of(entry).get("name", entry)) for entry in entries]
+                items.append(_Item(kind, index, names, is_labelled=False))
         if "tool_calls" in message:
             own["tool_calls"] = [labelled_call(index, call) for call in message["tool_calls"]]
         return own

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ....adapters.text import MAX_LINE_BYTES, BadRecordError
 from ....errors import TextFileError
 from ..converter import Converter, Record, RecordError
-from ..kinds import KEYS, TELLING_KEYS, kinds_of
+from ..kinds import FIRST_RECORD_KEYS, KEYS, TELLING_KEYS, kinds_of
 from ..text import TextConverter
 from . import lines, tables
 from .chunks import Chunk, InputFile, Stretch, chunks_of
@@ -39,7 +39,9 @@ class Reader:
             if file_format == "text":
                 break
             names = tables.column_names(file, file_format) if file_format in _TABLES else []
-            chunks = self._records(whole, file_format, lambda n, _: n in KEYS, _FIRST_LOOK_BYTES)
+            chunks = self._records(
+                whole, file_format, lambda name, _: name in FIRST_RECORD_KEYS, _FIRST_LOOK_BYTES
+            )
             entries = (entry for chunk in chunks for _, entry in chunk.entries)
             records = (dict.fromkeys(names) | e for e in entries if isinstance(e, dict))
             first = None

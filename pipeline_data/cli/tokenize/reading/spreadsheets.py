@@ -44,6 +44,12 @@ def read_csv(
                     "break in double quotes, and check that the file is whole."
                 )
                 yield (number, error), 1
+            elif delimiter == "\t" and _are_several_rows(cells):
+                raise TextFileError(
+                    f"{file.path}, line {first_line}: a cell begins with a double quote, and would "
+                    "take in the rows after it. Put such a cell in double quotes and write its own "
+                    "twice, or save the file as JSON Lines."
+                )
             else:
                 yield (number, dict(zip(header, cells, strict=False))), sum(map(len, cells))
             first_line = num_titles + rows.line_num + 1
@@ -53,6 +59,13 @@ def read_csv(
             "that holds a double quote in double quotes, and write its own twice. Check that the "
             "file is whole."
         ) from None
+
+
+def _are_several_rows(cells: list[str]) -> bool:
+    """Whether each of its lines is a whole row, as in a TSV whose quotes are only text."""
+    lines = "\t".join(cells).split("\n")
+    is_whole = (line.count("\t") == len(cells) - 1 and line[:1] != "\t" for line in lines)
+    return len(lines) > 1 and len(cells) > 1 and all(is_whole)
 
 
 def _lines(file: InputFile, max_line_bytes: int) -> Iterator[str]:
