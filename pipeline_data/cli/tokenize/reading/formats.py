@@ -43,7 +43,7 @@ def format_of(file: InputFile, named: str | None, keys: Collection[str]) -> str:
     has_key = re.search(rf'[{{,]\s*"({"|".join(map(re.escape, keys))})"\s*:', head)
     if layout != "jsonl":
         return layout if has_key else "text"
-    first, *others = re.split(r"\s*[\r\n]\s*", head, maxsplit=2)
+    first, *others = re.split(r"[\r\n]\s*", head, maxsplit=2)
     is_record = _is_object(first) or not others  # a long line is cut short in `head`
     has_second = others and others[0].startswith("{")
     return "jsonl" if is_record and (has_key or has_second) else "text"
