@@ -51,7 +51,7 @@ def test_two_tokenizers_do_not_mix(cli, other):
 def test_fill_in_the_middle_needs_the_tokenizer_that_wrote_the_files(cli):
     def filling(tokenizer, **options):
         transform = FillInTheMiddle(901, 902, 903, tokenizer=tokenizer)
-        return stream_of(Source("a", "a", transforms=[transform]), **options)
+        return stream_of(Source("a", "a", transforms=[transform]), eot_token_id=0, **options)
 
     base = tokenizers.ByteLevelBPETokenizer()
     base.train_from_iterator(texts(20), 275, show_progress=False, special_tokens=["</s>"])
