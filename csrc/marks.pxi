@@ -34,7 +34,7 @@ cdef inline int64_t next_bit(const uint8_t* plane, int64_t start, int64_t seq_le
         while start + 64 <= seq_len:
             memcpy(&word, plane + (start >> 3), sizeof(word))
             if word:
-                break
+                return start + lowest_bit(word)
             start += 64
     return start
 

@@ -84,6 +84,7 @@ class _Job(ctypes.Structure):
         ("row_bytes", ctypes.c_int64 * 4),
         ("num_blocks", ctypes.c_int64),
         ("streams", ctypes.c_int64),
+        ("value", ctypes.c_int64),
         ("hints", ctypes.c_int64),
         ("num_threads", ctypes.c_int64),
         ("num_calls", ctypes.c_int64),
@@ -101,12 +102,14 @@ class Limit(Contender):
         library: Path,
         *,
         streams: bool = False,
+        value: int = 0,
         hints: bool = False,
         threads: int = 1,
     ) -> None:
         super().__init__(work)
         self.library = ctypes.CDLL(str(library))
-        self._how = self.num_blocks, streams and "avx2" in kernels.INSTRUCTION_SETS, hints, threads
+        streams, self._value = streams and "avx2" in kernels.INSTRUCTION_SETS, value
+        self._how = self.num_blocks, streams, value, hints, threads
         self._files = [path.open("rb") for path in work.corpus.paths]
         for file in self._files:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
@@ -149,7 +152,8 @@ class Limit(Contender):
         require(
             not any(failures) and self._window.tobytes() == last_window.tobytes(), "it misreads"
         )
-        require(not any(output.any() for output in self._outputs), "it leaves outputs unwritten")
+        written = (output.view(np.uint8).max() == self._value for output in self._outputs)
+        require(all(written), "it leaves outputs unwritten")
 
 
 class LoaderLimit(Limit):

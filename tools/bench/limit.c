@@ -10,12 +10,12 @@
 #include <immintrin.h>
 
 /* Past the cache, which for cold memory is quicker than memset. */
-__attribute__((target("avx2"))) static void stream_zeros(char *to, int64_t num_bytes) {
-    for (int64_t i = 0; i < num_bytes; i += 32)
-        _mm256_stream_si256((__m256i *)(to + i), _mm256_setzero_si256());
+__attribute__((target("avx2"))) static void stream(char *to, int64_t num_bytes, int64_t value) {
+    const __m256i values = _mm256_set1_epi64x(value);
+    for (int64_t i = 0; i < num_bytes; i += 32) _mm256_stream_si256((__m256i *)(to + i), values);
 }
 #else
-#define stream_zeros(to, num_bytes) memset(to, 0, num_bytes)
+#define stream(to, num_bytes, value) memset(to, value, num_bytes)
 #endif
 
 typedef struct {
@@ -32,6 +32,7 @@ typedef struct {
     int64_t row_bytes[4];
     int64_t num_blocks;  /* each field has room for so many calls, which take turns */
     int64_t streams;
+    int64_t value;       /* 0 or 1. Some processors write zeros faster than anything else */
     int64_t hints;       /* whether to announce all of a call's reads before the first */
     int64_t num_threads;
     int64_t num_calls;
@@ -59,8 +60,8 @@ static void *read_rows(void *argument) {
         const int64_t place = job->num_calls % job->num_blocks * job->num_rows + row;
         for (int64_t i = 0; i < job->num_fields; i++) {
             char *to = job->fields[i] + place * job->row_bytes[i];
-            if (job->streams) stream_zeros(to, job->row_bytes[i]);
-            else memset(to, 0, job->row_bytes[i]);
+            if (job->streams) stream(to, job->row_bytes[i], job->value);
+            else memset(to, job->value, job->row_bytes[i]);
         }
     }
     return NULL;

@@ -34,7 +34,7 @@ from ..timing import in_turns, peak_megabytes
 
 HEADLINE, BEST_FIT = "Windows, 128 rows a step", "best_fit, 128 rows a step"
 
-_MEMSET = "limit, with memset"
+_MEMSET, _ONES = "limit, with memset", "limit, writing ones"
 _DELAY_MICROSECONDS = 2000
 
 
@@ -82,13 +82,18 @@ def _beside_limit(
     others: Sequence[Contender] = (),
 ) -> Case:
     work, library = ours.work, setting.compiled("limit.c")
-    limits = [LoaderLimit(work, library, streams=streams) for streams in (True, False)]
-    limits[1].name = _MEMSET
+    limits = {
+        LIMIT: LoaderLimit(work, library, streams=True),
+        _MEMSET: LoaderLimit(work, library),
+        _ONES: LoaderLimit(work, library, streams=True, value=1),
+    }
+    for name, limit in limits.items():
+        limit.name = name
     turn_steps = setting.turn_steps * min(4, STEP_ROWS // work.step_rows)
-    turns = race([*limits, ours, *others], setting.turns, turn_steps)
+    turns = race([*limits.values(), ours, *others], setting.turns, turn_steps)
     turns[LIMIT] = np.maximum(turns[LIMIT], turns[_MEMSET]).tolist()
     case = Case(title, RATE, turns).compare(LOADER, LIMIT, "percent", **bound)
-    return case.compare(LOADER, _MEMSET, "percent", **bound)
+    return case.compare(LOADER, _MEMSET, "percent", **bound).compare(LOADER, _ONES, "percent")
 
 
 def _windows(setting: Setting, corpus: Corpus, title: str, step_rows: int, **bound: float) -> Case:
