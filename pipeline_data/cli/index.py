@@ -109,12 +109,12 @@ def _write_all_costs(recipe: Recipe, names: set[str]) -> list[str]:
 
 
 def _write_costs(rows: Rows) -> list[str]:
-    store, path = costs.side_file_of(rows)
+    """They are always computed, because only that shows whether those of a side file are right."""
+    (store, path), table = costs.side_file_of(rows), costs.computed(rows)
     with contextlib.suppress(TokenFileError):  # it is damaged
-        found = read_costs(store, path, rows.num_rows) if store.has_file(path) else None
-        if found and found.ends == costs.ends_of(rows):
+        if store.has_file(path) and read_costs(store, path, rows.num_rows).digest == table.digest:
             return []
-    write_costs(store.store, path, costs.computed(rows))
+    write_costs(store.store, path, table)
     return [path]
 
 

@@ -13,7 +13,7 @@ from .. import _checks, _torch_internals, _world
 from ..errors import ExchangeError, PipelineDataError
 from ..ranks.group_store import GroupStore, Patience
 from ..ranks.rendezvous import Meeting, attend, explaining
-from ..storage.arrays import digest_of
+from ..storage.arrays import FileArray, digest_of
 from ..tokens.recipe import Recipe
 from ..tokens.stream import TokenStream
 
@@ -115,17 +115,28 @@ def _taken(
 
 
 def _sees_the_same_files(stream: TokenStream) -> bool:
-    """By each source's first and last local file. A node's own copy may lack or add something."""
+    """By each source's first and last local tokens, masks and indexes.
+
+    A node's own copy may lack or add something, and an `index_dir` may be on one node's disk.
+    """
     for documents in stream.corpus.documents:
-        local = [span.file.array for span in documents.spans if not span.file.array.store.is_remote]
-        for array in local[:1] + local[1:][-1:]:
-            try:
-                status = os.stat(array.path)
-            except OSError:
-                return False
-            if (status.st_ino, status.st_mtime_ns, status.st_ctime_ns) != array.version:
+        for arrays in (
+            [span.file.array for span in documents.spans],
+            [span.mask.array for span in documents.spans if span.mask],
+            [ends.array for ends in documents.ends or () if ends.array],
+        ):
+            local = [array for array in arrays if not array.store.is_remote]
+            if not all(map(_is_here, local[:1] + local[1:][-1:])):
                 return False
     return True
+
+
+def _is_here(array: FileArray) -> bool:
+    try:
+        status = os.stat(array.path)
+    except OSError:
+        return False
+    return (status.st_ino, status.st_mtime_ns, status.st_ctime_ns) == array.version
 
 
 class _Writer(pickle.Pickler):

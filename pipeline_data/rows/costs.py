@@ -12,6 +12,7 @@ from ..corpus.source_files import stores_for
 from ..formats.costs_file import CostTable, read_costs
 from ..order.balance import Costs
 from ..order.schedule import Draws
+from ..storage.arrays import digest_of
 from ..storage.cached import CachedStore
 from ..storage.ranges import ReadOptions
 from ..storage.waiting import in_parallel
@@ -24,7 +25,10 @@ MOST_ROWS = 2**28  # in the tables of one length
 
 
 def prepare_costs(finder: Finder, sources: Iterable[int]) -> str:
-    """Gives some sources their tables. It returns a digest of their ends, for ranks to compare."""
+    """Gives some sources their tables. It returns a digest of those, for ranks to compare.
+
+    A side file may be stale, so a rank that has one does not agree with a rank that looks rows up.
+    """
     wanted = [finder.rows[source] for source in sources]
     held = {id(rows) for rows in within_limit(finder)}
 
@@ -32,7 +36,7 @@ def prepare_costs(finder: Finder, sources: Iterable[int]) -> str:
         rows.cost_table = rows.cost_table or _table_of(rows, fits=id(rows) in held)
         return rows.cost_table
 
-    return tag(sorted(table.ends for table in in_parallel(prepare, wanted)))
+    return tag(sorted(table.digest.hex() for table in in_parallel(prepare, wanted)))
 
 
 def within_limit(finder: Finder) -> list[Rows]:
@@ -67,7 +71,7 @@ def is_large(rows: Rows) -> bool:
 
 
 def side_file_of(rows: Rows) -> tuple[CachedStore, str]:
-    """Its name tells everything that decides the rows, so a stale one is never found."""
+    """Its name has the settings that decide the rows, and a digest of samples of the files."""
     source, recipe, first = rows.source, rows.recipe, os.fspath(rows.documents.spans[0].file)
     ending = f".{rows.seq_len}.{tag([rows.fingerprint(), recipe.delimiters])[1:]}.costs"
     path = (join(source.index_dir, basename(first)) if source.index_dir else first) + ending
@@ -76,14 +80,13 @@ def side_file_of(rows: Rows) -> tuple[CachedStore, str]:
 
 
 def computed(rows: Rows) -> CostTable:
-    ends = ends_of(rows)
-    parts = [coarse(costs, rows.seq_len) for costs in rows.all_costs()]
-    return CostTable(ends, np.concatenate(parts))
+    open_ends([rows.documents], "balance=True")
+    return CostTable.of(np.concatenate([coarse(own, rows.seq_len) for own in rows.all_costs()]))
 
 
 def _table_of(rows: Rows, *, fits: bool) -> CostTable:
     if rows.varies:
-        return CostTable(ends_of(rows), None)
+        return _without_costs(rows)
     cure = f"The tables of one length hold {MOST_ROWS:,} rows, and it has no room in them."
     if fits:
         if not is_large(rows):
@@ -92,7 +95,7 @@ def _table_of(rows: Rows, *, fits: bool) -> CostTable:
         if store.has_file(path):
             return read_costs(store, path, rows.num_rows)
         cure = "Run `python -m pipeline_data index` on the recipe to write their costs down."
-    table = CostTable(ends_of(rows), None)
+    table = _without_costs(rows)
     log.warning(
         "To balance, every rank looks up all of a step's rows of source %r, which is slow on many "
         "ranks. %s",
@@ -102,6 +105,7 @@ def _table_of(rows: Rows, *, fits: bool) -> CostTable:
     return table
 
 
-def ends_of(rows: Rows) -> str:
+def _without_costs(rows: Rows) -> CostTable:
     open_ends([rows.documents], "balance=True")
-    return tag([ends.digest.hex() for ends in rows.documents.opened_ends()])
+    digests = b"".join(ends.digest for ends in rows.documents.opened_ends())
+    return CostTable(digest_of(digests), None)

@@ -1,11 +1,12 @@
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from pipeline_data import Recipe, TokenStream
+from pipeline_data import PipelineLoader, Recipe, Source, TokenStream, Topology
 
-from ..corpora import counting_source
+from ..corpora import counting_source, write_megatron
 
 RECIPE = """
 seq_len = 4
@@ -123,3 +124,19 @@ def test_the_padding_of_a_last_step_is_no_repeat(cli, tmp_path, passes, step):
     source = f'[[sources]]\nname = "web"\npaths = "web"\npasses = {passes}'
     Path("r.toml").write_text(f"seq_len = 4\nglobal_batch_size = 4\n{source}")
     assert cli.json("plan", "r.toml")["sources"][0]["first_repeat_step"] == step
+
+
+def test_balance_gets_a_max_segments_of_its_own(cli):
+    write_megatron("books", np.ones(64 * 500), lengths=[64] * 500)
+    write_megatron("notes", np.ones(64 * 500), lengths=[2] * 16_000)
+    weights = {"books": 31, "notes": 1}
+    sources = [Source(name, name, weight=w, packing="whole") for name, w in weights.items()]
+    recipe = Recipe(sources, seq_len=64, global_batch_size=2048)
+    Path("r.toml").write_text(recipe.to_toml())
+    plan = ["plan", "r.toml", "--dp", 2, "--micro-batch-size", 32, "--steps", 4]
+    layout = cli.json(*plan)["layout"]
+    room, topology = layout["balance"][0]["max_segments"], Topology(dp_size=2)
+    options = {"micro_batch_size": 32, "balance": True, "end_step": 4}
+    with PipelineLoader(TokenStream(recipe), topology, **options) as loader:
+        most = max(batch.cu_seqlens.shape[1] - 1 for batch in loader)
+    assert layout["max_segments"] < most <= room and f"with it try {room}" in cli.ok(*plan)

@@ -152,7 +152,7 @@ def test_balance_needs_document_ends(tmp_path):
 def balance_with(streams):
     stream, topology = streams[dist.get_rank() == 3], topology_of(dp=4)
     loader = PipelineLoader(stream, topology, micro_batch_size=1, balance=True, timeout=60)
-    with pytest.raises(ExchangeError, match="the ends to balance by from step 0 on is"):
+    with pytest.raises(ExchangeError, match="from step 0 on, the document ends or .costs files"):
         next(iter(loader))
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -17,8 +18,10 @@ from pipeline_data import (
     TokenStream,
     shared_stream,
 )
+from pipeline_data.cli.main import main
 from pipeline_data.corpus.source_files import SourceFiles
-from tests.corpora import documents, write_megatron
+from pipeline_data.loaders import sharing
+from tests.corpora import documents, write_megatron, write_npy
 from tests.ranks.world import topology_of
 
 
@@ -66,6 +69,30 @@ def test_only_the_first_rank_opens_files_unless_a_rank_has_its_own(ranks, folder
     assert ranks.run(load, [folder] * 4) == [True, False, False, False]
     copy = shutil.copytree(folder, tmp_path / "copy")
     assert ranks.run(load, [folder, folder, copy, folder]) == [True, False, True, False]
+
+
+def load_without_the_side_file(recipe):
+    """Only rank 0 has it, as if it were on that node's own disk."""
+    index_dir = recipe.sources[0].index_dir
+    with mock.patch.object(sharing, "_offer", partial(offer_and_remove, index_dir, sharing._offer)):  # noqa: SLF001
+        stream = shared_stream(recipe, retry_seconds=0)
+    return dist.get_rank() and stream.batch(0).targets.tolist()
+
+
+def offer_and_remove(index_dir, offer, *arguments):
+    result = offer(*arguments)
+    shutil.rmtree(index_dir)
+    return result
+
+
+def test_a_rank_that_lacks_a_side_file_opens_the_files_itself(ranks, tmp_path):
+    path = write_npy(tmp_path / "a.npy", documents(2000, 0))
+    source = Source("a", path, packing="best_fit", index_dir=tmp_path / "ends")
+    recipe = Recipe([source], seq_len=16, global_batch_size=8, eot_token_id=0)
+    (tmp_path / "r.toml").write_text(recipe.to_toml())
+    assert main(["index", tmp_path / "r.toml"]) == 0
+    right = TokenStream(recipe).batch(0).targets.tolist()
+    assert ranks.run(load_without_the_side_file, recipe)[1:] == [right] * 3
 
 
 def differ(folder):

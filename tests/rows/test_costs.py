@@ -63,7 +63,7 @@ def test_index_writes_the_tables_of_a_large_source(cli, tmp_path, monkeypatch, c
     assert len(written) == 2 and cli.json("index", "r.toml")["costs"] == []
     caplog.clear()
     stream = TokenStream(recipe)
-    assert stream.prepare_costs(0) == claim
+    assert stream.prepare_costs(0) != claim
     assert stream.prepare_costs(2) and not caplog.text
     assert_costs_are_the_rows(stream, 0), assert_costs_are_the_rows(stream, 2)
     data = Path(written[0]).read_bytes()
@@ -73,6 +73,20 @@ def test_index_writes_the_tables_of_a_large_source(cli, tmp_path, monkeypatch, c
             TokenStream(recipe).prepare_costs(0)
     assert cli.json("index", "r.toml")["costs"] == written[:1]
     assert Path(written[0]).read_bytes() == data
+
+
+def test_index_renews_a_table_whose_files_have_changed_between_their_samples(cli, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(costs, "MOST_BYTES_AT_THE_START", 0)
+    recipe = Recipe([Source("a", "a", packing="best_fit")], seq_len=32, global_batch_size=900)
+    Path("r.toml").write_text(recipe.to_toml())
+    lengths, paths, claims = np.random.default_rng(0).integers(1, 20, 9000), [], []
+    for _ in range(2):
+        write_megatron("a", np.ones(lengths.sum()), lengths=lengths)
+        paths += cli.json("index", "r.toml")["costs"]
+        claims.append((stream := TokenStream(recipe)).prepare_costs(0))
+        assert_costs_are_the_rows(stream, 0)
+        lengths[1000:3500] = np.sort(lengths[1000:3500])
+    assert paths[0] == paths[1] and claims[0] != claims[1]
 
 
 def test_rows_beyond_the_limit_are_looked_up(tmp_path, monkeypatch, caplog):

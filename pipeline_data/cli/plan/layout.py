@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -74,12 +74,14 @@ def _balance(stream: TokenStream, steps: int, *sizes: int) -> list[Report]:
     firsts, reports = [next(intervals) for _, intervals in by_length], []
     stops = [*(first.start_step for first in firsts[1:]), steps]
     for first, stop in zip(firsts, stops, strict=True) if dp_size * pp_size > 1 else ():
-        own_steps, totals = range(first.start_step, min(stop, steps)), np.zeros(5)
+        own_steps, totals, most = range(first.start_step, min(stop, steps)), np.zeros(5), 0
         for step in own_steps[:: -(-len(own_steps) // _BALANCED_STEPS) or 1]:
             num_rows = stream.batch_size(step)
             if num_rows % (dp_size * micro_batch_size) == 0 and num_rows <= _MOST_BALANCED_ROWS:
                 with contextlib.suppress(TokenFileError):  # some source has no document ends
-                    totals += _gain(stream, step, *sizes)
+                    gain, cheapest = _gain(stream, step, *sizes)
+                    totals += gain
+                    most = max(most, _most_segments(stream, step, cheapest, micro_batch_size))
         without, balanced, time_without, time_balanced, mean = totals.tolist()
         if mean:
             reports.append(
@@ -89,6 +91,7 @@ def _balance(stream: TokenStream, steps: int, *sizes: int) -> list[Report]:
                     "imbalance": balanced / mean,
                     "imbalance_without_balance": without / mean,
                     "time_saved": 1 - time_balanced / time_without,
+                    "max_segments": _room_for(most, micro_batch_size * first.seq_len),
                 }
             )
     return reports
@@ -96,8 +99,11 @@ def _balance(stream: TokenStream, steps: int, *sizes: int) -> list[Report]:
 
 def _gain(
     stream: TokenStream, step: int, dp_size: int, pp_size: int, micro_batch_size: int
-) -> list[float]:
-    """Without and with `balance` the slowest rank's cost, then the step's time. Last the mean."""
+) -> tuple[list[float], list[int]]:
+    """Without and with `balance` the slowest rank's cost, then the step's time. Last the mean.
+
+    It also gives the rows of the cheapest balanced micro-batch, which has the shortest documents.
+    """
     costs, seq_len = stream.costs(step, ReadOptions(num_threads=16)), stream.seq_len_at(step)
     dealt = balance.deal(costs, dp_size)
     dealt = np.array([balance.for_pipeline(r, costs, micro_batch_size, pp_size) for r in dealt])
@@ -105,7 +111,9 @@ def _gain(
     work = costs * float(cost_unit(seq_len)) + COST_OF_A_TOKEN * seq_len
     micros = (work[rows].reshape(dp_size, -1, micro_batch_size).sum(axis=2) for rows in deals)
     times = [balance.pipeline_time(own, pp_size) for own in micros]
-    return [*(balance.slowest(costs, rows) for rows in deals), *times, costs.sum() / dp_size]
+    gain = [*(balance.slowest(costs, rows) for rows in deals), *times, costs.sum() / dp_size]
+    dealt = dealt.reshape(-1, micro_batch_size)
+    return gain, dealt[costs[dealt].sum(axis=1).argmin()].tolist()
 
 
 def _segments(stream: TokenStream, steps: int, micro_batch_size: int) -> Report:
@@ -114,16 +122,29 @@ def _segments(stream: TokenStream, steps: int, micro_batch_size: int) -> Report:
     sampled = sorted({steps * n // _SAMPLED_STEPS for n in range(_SAMPLED_STEPS)} - {steps})
     micros_per_step = max(1, _SAMPLED_TOKENS // _SAMPLED_STEPS // micro_tokens)
     most = 0
-    for step in sampled if micro_tokens <= _MOST_MICRO_TOKENS else ():
+    for step in sampled:
         count = min(micros_per_step, stream.batch_size(step) // micro_batch_size)
+        rows = range(count * micro_batch_size)
+        most = max(most, _most_segments(stream, step, rows, micro_batch_size))
+    return {"most_segments_sampled": most, "max_segments": _room_for(most, micro_tokens)}
+
+
+def _most_segments(
+    stream: TokenStream, step: int, rows: Sequence[int], micro_batch_size: int
+) -> int:
+    """In any micro-batch of `rows`. 0 if they cannot be read."""
+    if micro_batch_size * stream.seq_len_at(step) <= _MOST_MICRO_TOKENS:
         with contextlib.suppress(TokenFileError):  # finding bad files is the work of `check`
-            batch = stream.batch(step, range(count * micro_batch_size), fields=["segment_ids"])
-            assert batch.segment_ids is not None
-            in_rows = batch.segment_ids[:, -1].reshape(count, micro_batch_size) + 1
-            most = max(most, int(np.max(in_rows.sum(axis=1), initial=0)))
-    # A run has far more micro-batches than the sample, so it gets twice the room, or more.
-    suggested = min(micro_tokens, 2 ** (2 * most - 1).bit_length()) if most else None
-    return {"most_segments_sampled": most, "max_segments": suggested}
+            segment_ids = stream.batch(step, rows, fields=["segment_ids"]).segment_ids
+            assert segment_ids is not None
+            in_rows = segment_ids[:, -1].reshape(-1, micro_batch_size) + 1
+            return int(np.max(in_rows.sum(axis=1), initial=0))
+    return 0
+
+
+def _room_for(most_sampled: int, micro_tokens: int) -> int | None:
+    """A run has far more micro-batches than the sample, so it gets twice the room, or more."""
+    return min(micro_tokens, 2 ** (2 * most_sampled - 1).bit_length()) if most_sampled else None
 
 
 def layout_lines(layout: Report, ramp: Report | None) -> Iterator[str]:
@@ -167,6 +188,9 @@ def layout_lines(layout: Report, ramp: Report | None) -> Iterator[str]:
             f"Sampled micro-batches have up to {most}. "
             f"For CUDA graphs, try max_segments={layout['max_segments']}."
         )
+        balanced = max((gain["max_segments"] or 0 for gain in layout["balance"]), default=0)
+        if balanced > layout["max_segments"]:
+            yield f"balance=True gathers the rows with short documents, so with it try {balanced}."
 
 
 def _listing(numbers: list[int]) -> str:

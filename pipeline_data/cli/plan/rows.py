@@ -9,6 +9,7 @@ import numpy as np
 
 from ...batch.changes import counter_of
 from ...batch.fields import IGNORED_TARGET, empty_batch
+from ...batch.transforms import Exclude
 from ...errors import TokenFileError
 from ...order.permutation import Permutation
 from ...order.schedule import Numbers
@@ -124,25 +125,27 @@ def request_report(stream: TokenStream, phases: list[Report]) -> Report | None:
     is_exact = True
 
     @functools.cache
-    def requests_a_row(source: int, finder: Finder) -> float:
+    def requests_a_row(source: int, finder: Finder, step: int) -> float:
         nonlocal is_exact
         documents = stream.corpus.documents[source]
         counts = {_requests_a_piece(stream, span.file_index) for span in documents.spans}
-        all_ends = documents.opened_ends() if documents.source.needs_ends else []
+        excludes = any(isinstance(own, Exclude) for own in documents.source.transforms)
+        all_ends = documents.opened_ends() if documents.source.needs_ends or excludes else []
         is_searched = any(ends.array and ends.array.store.is_remote for ends in all_ends)
         is_one_piece = not documents.source.is_packed and not documents.selection
         if not is_searched and (counts == {0} or (len(counts) == 1 and is_one_piece)):
             return counts.pop()
         is_exact = False
-        return _sampled_requests(stream, source, finder)
+        return _sampled_requests(stream, source, finder, step)
 
     reports = []
     for phase in phases:
         start, stop = phase["start_step"], phase["end_step"]
         finder = stream.finder_at(start)
         sources = stream.schedule.timeline.interval_at(start).sources
+        changed_at = stream.changes.running_at(stop - 1).steps.start
         total = sum(
-            drawn["tokens_drawn"] // finder.seq_len * requests_a_row(source, finder)
+            drawn["tokens_drawn"] // finder.seq_len * requests_a_row(source, finder, changed_at)
             for drawn, source in zip(phase["sources"], sources.tolist(), strict=True)
         )
         steps = {"start_step": start, "end_step": stop}
@@ -155,12 +158,14 @@ def _requests_a_piece(stream: TokenStream, file: int) -> int:
     return sum(array.store.is_remote for array in stream.token_files.arrays_of(file).values())
 
 
-def _sampled_requests(stream: TokenStream, source: int, finder: Finder) -> float:
+def _sampled_requests(stream: TokenStream, source: int, finder: Finder, step: int) -> float:
     """Each row is looked up on its own, as in a corpus too large for rows to share requests."""
 
     def count(number: int) -> int:
         tally = Counter[str]()
-        plan = finder.plan(draws_of(source, np.array([number])), ReadOptions(tally=tally))
+        draws, options = draws_of(source, np.array([number])), ReadOptions(tally=tally)
+        plan = finder.plan(draws, options)
+        stream.changes.edits(step, draws, plan, options)  # `Exclude` looks up the documents
         files = stream.token_files
         of_pieces = sum(
             files.table.arrays[run[0][0]].store.is_remote for run in files.runs_of(plan)

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 PerStep = int | Callable[[], int] | None
 
 _MOST_READ_THREADS = 2**16
+_COSTS = "the document ends or .costs files to balance by"
 _ABSENCE_CURE = (
     "If your stages ask for their first batch at different times, as under Megatron's schedules, "
     "use micro_batches(), and serve() on stages that never ask. Under transformers' Trainer, use "
@@ -162,7 +163,7 @@ class PipelineLoader(Loader):
         # check first would never come, and the others would wait for it.
         self._loop = Loop(
             settings,
-            self._claims() | {"context_layout": context_layout, "the ends to balance by": dealt_by},
+            self._claims() | {"context_layout": context_layout, _COSTS: dealt_by},
             {"the width of a token": f"{stream.token_files.width} bytes"},
             step=self.start_step,
             counters=self._reader.counters,
@@ -332,7 +333,7 @@ class PipelineLoader(Loader):
             if self.balance:
                 digest = self.stream.prepare_costs(step)
                 if digest not in claims.values():
-                    claims[f"the ends to balance by from step {step:,} on"] = digest
+                    claims[f"from step {step:,} on, {_COSTS}"] = digest
             if isinstance(iteration.per_step, int):
                 self._check_per_step(step, iteration.per_step)
         steps: Iterable[range] = [left]

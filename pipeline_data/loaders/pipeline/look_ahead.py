@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ...batch.reader import Edits, TokenFiles
+from ...batch.reader import Edits
 from ...rows.plan import Plan
 from ...storage.ranges import ReadOptions, cancel
+from ...tokens.stream import TokenStream
 from .shares import RowShare
 
 _STEPS_AHEAD = range(4, 33)
@@ -28,15 +29,19 @@ class Begun(NamedTuple):
 
 
 def look_ahead(
-    steps: Iterable[int], begin: Callable[[int], Begun], files: TokenFiles, max_requests: int
+    steps: Iterable[int], begin: Callable[[int], Begun], stream: TokenStream
 ) -> Iterator[tuple[int, Callable[[], Begun]]]:
     """Each step, with a function that waits for its `begin`. Several steps run at once.
 
     Each has a thread, because finding packed rows takes a few requests one after the other.
     The first step runs alone, so that no other's requests come before its own.
     """
+
+    def tokens_of(step: int) -> int:
+        return stream.batch_size(step) * stream.seq_len_at(step)
+
     waiting: deque[tuple[int, Future[Begun]]] = deque()
-    depth = 1
+    tokens_ahead, most_tokens = 0, 1  # in tokens, so that a phase with larger steps has fewer ahead
     try:
         for step in steps:
             future = Future[Begun]()
@@ -45,9 +50,12 @@ def look_ahead(
             threading.Thread(
                 target=_run, args=(begin, step, future), name=name, daemon=True
             ).start()
-            while len(waiting) >= depth:
+            tokens_ahead += tokens_of(step)
+            while tokens_ahead >= most_tokens or len(waiting) >= _STEPS_AHEAD[-1]:
                 yield waiting[0][0], waiting[0][1].result
-                depth = _depth_after(waiting.popleft()[1].result(), files, max_requests)
+                taken, begun = waiting.popleft()
+                tokens_ahead -= tokens_of(taken)
+                most_tokens = tokens_of(taken) * _depth_after(begun.result(), stream)
         while waiting:
             yield waiting[0][0], waiting[0][1].result
             waiting.popleft()
@@ -56,13 +64,13 @@ def look_ahead(
             future.add_done_callback(_abandon)
 
 
-def _depth_after(begun: Begun, files: TokenFiles, max_requests: int) -> int:
+def _depth_after(begun: Begun, stream: TokenStream) -> int:
     """Enough steps like this one to keep twice as many requests waiting as may be in flight."""
     num_requests = max(1, len(begun.options.requests or ()))
-    wanted = min(max(2 * max_requests // num_requests + 1, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
+    wanted = max(2 * stream.max_requests // num_requests + 1, _STEPS_AHEAD[0])
     held = _PIECE_BYTES * len(begun.plan.row) + _REQUEST_BYTES * num_requests
-    held += files.stored_bytes(begun.plan) + begun.index_bytes
-    return min(wanted, max(2, _MOST_BYTES_AHEAD // held))
+    held += stream.token_files.stored_bytes(begun.plan) + begun.index_bytes
+    return min(wanted, _STEPS_AHEAD[-1], max(2, _MOST_BYTES_AHEAD // held))
 
 
 def _abandon(future: Future[Begun]) -> None:

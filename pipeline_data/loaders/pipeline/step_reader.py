@@ -110,10 +110,9 @@ class StepReader:
             yield Loaded(None, [], {})
 
     def _rounds(self, ranges: Iterable[range]) -> Iterator[Round]:
-        stream = self.stream
-        if max_requests := stream.max_requests:
+        if self.stream.max_requests:
             steps = itertools.chain.from_iterable(ranges)
-            for step, wait in look_ahead(steps, self._begin, stream.token_files, max_requests):
+            for step, wait in look_ahead(steps, self._begin, self.stream):
                 yield Round(range(step, step + 1), wait)
             return
         streak = 0  # the steps since a round was last slow, or cut short

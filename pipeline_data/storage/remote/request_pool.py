@@ -197,7 +197,8 @@ class RequestPool:
         if cause is Cause.PASSING:
             return seconds
         if cause in (Cause.UNREACHABLE, Cause.NO_KEYS, Cause.LOGIN_FAILED):
-            return seconds if self._has_answered else min(_BRIEF_RETRY_SECONDS, seconds)
+            has_worked = self._has_answered or job.num_bytes  # another rank may have opened it
+            return seconds if has_worked else min(_BRIEF_RETRY_SECONDS, seconds)
         if job.num_bytes and cause not in _LASTING:
             return seconds if cause is Cause.UNKNOWN else min(RETRY_SECONDS, seconds)
         if cause in (Cause.RANGE_IGNORED, Cause.NO_LENGTH, Cause.UNKNOWN):

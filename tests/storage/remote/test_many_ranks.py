@@ -1,16 +1,20 @@
 """What one rank of a large job asks of a bucket."""
 
+import itertools
+import pickle
 import time
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from pipeline_data import PipelineLoader, Recipe, Source, TokenStream, Topology
+from pipeline_data import Exclude, Phase, PipelineLoader, Recipe, Source, TokenStream, Topology
 from pipeline_data.loaders.pipeline import look_ahead, step_reader
 from pipeline_data.rows import costs
-from pipeline_data.storage.remote import forget_stores
+from pipeline_data.storage.remote import RemoteStore, forget_stores
+from pipeline_data.storage.remote.failures import Cause, Failure
 from tests.cli.conftest import cli  # noqa: F401
 from tests.corpora import documents, stream_of, write_megatron
 from tests.storage.remote.support import NO_HEDGES
@@ -77,3 +81,44 @@ def test_the_look_ahead_counts_what_a_step_holds(folder, monkeypatch):
         next(batches), next(batches)
         time.sleep(0.2)
         assert sorted(begun) == [0, 1, 2]
+
+
+def test_the_look_ahead_does_not_take_large_steps_for_small_ones(folder):
+    write_megatron(folder.path / "a", documents(2**18, 0))
+    source = Source("a", f"{folder.url}/a", storage_options=NO_HEDGES)
+    stream = stream_of(source, global_batch_size=1, phases=[Phase(4, seq_len=1024)])
+    folder.proxy.take_records()
+    with PipelineLoader(stream, micro_batch_size=1, prefetch=0) as loader:
+        assert [batch.step for batch in itertools.islice(loader, 4)] == [0, 1, 2, 3]
+        time.sleep(0.2)
+        assert len(folder.proxy.take_records()) == 5
+
+
+def test_plan_counts_the_look_ups_of_exclude(cli, folder):  # noqa: F811
+    write_megatron(folder.path / "a", documents(2**21, 0))
+    source = Source("a", f"{folder.url}/a", transforms=[Exclude([5])], storage_options=NO_HEDGES)
+    stream = stream_of(source, seq_len=64, eot_token_id=0)
+    Path("r.toml").write_text(stream.recipe.to_toml())
+    with PipelineLoader(stream, micro_batch_size=1, end_step=20) as loader:
+        assert len(list(loader)) == 20
+    planned = cli.json("plan", "r.toml", "--steps", 20)["requests"]["total"]
+    assert planned == pytest.approx(loader.stats["requests"], rel=0.2) and planned >= 2 * 8 * 20
+
+
+def test_an_outage_is_waited_out_on_a_rank_that_has_not_opened_the_files(folder):
+    write_megatron(folder.path / "a", documents(20_000, 0))
+    options = {"endpoint": folder.proxy.url(), "retry_seconds": 30}
+    sent = pickle.dumps(
+        stream := stream_of(Source("a", f"{folder.url}/a", storage_options=options))
+    )
+    right, attempt = stream.batch(0).targets, RemoteStore._attempt  # noqa: SLF001
+    forget_stores()
+    until = time.monotonic() + 3
+
+    def unreachable(*arguments):
+        if time.monotonic() < until:
+            raise Failure(Cause.UNREACHABLE, "the connection is refused")
+        return attempt(*arguments)
+
+    with mock.patch.object(RemoteStore, "_attempt", unreachable):
+        assert np.array_equal(pickle.loads(sent).batch(0).targets, right)
