@@ -73,6 +73,15 @@ cdef bint has_run(
     return False
 
 
+cdef inline int64_t bit_of_token(Edited row, int64_t i) noexcept nogil:
+    """Which says whether it is a target. A segment's first has none, and goes by the second."""
+    return i if i == 0 or bit_at(row.ends, i - 1) else i - 1
+
+
+cdef inline bint has_masked(Edited row, int64_t start, int64_t stop) noexcept nogil:
+    return next_bit(row.no_target, bit_of_token(row, start), stop - 1) < stop - 1
+
+
 cdef bint choose_cuts(
     Edited row, Cuts* cuts, uint64_t key, double rate, double spm_rate, int64_t eot, int64_t bos
 ) noexcept nogil:
@@ -82,12 +91,18 @@ cdef bint choose_cuts(
         return False
     while cuts.stop > cuts.start and is_blank(row, cuts.stop - 1):
         cuts.stop -= 1
-    cuts.stop -= cuts.stop > cuts.start and token_at(row, cuts.stop - 1) == eot
+    if cuts.stop > cuts.start and token_at(row, cuts.stop - 1) == eot:
+        cuts.stop -= 1
+    elif cuts.stop <= row.seq_len and has_masked(row, cuts.start, cuts.stop):
+        # A chat ends with the last token that has loss, whichever id that has.
+        while cuts.stop > cuts.start + 1 and bit_at(row.no_target, cuts.stop - 2):
+            cuts.stop -= 1
+        cuts.stop -= 1
     cuts.start += cuts.stop > cuts.start and token_at(row, cuts.start) == bos
     room = cuts.stop - cuts.start - 3
     if room < 1:
         return False
-    cuts.has_masked = next_bit(row.no_target, cuts.start, cuts.stop - 1) < cuts.stop - 1
+    cuts.has_masked = has_masked(row, cuts.start, cuts.stop)
     i = cuts.start
     while i < cuts.stop - 1 and bit_at(row.no_target, i):
         i += 1
@@ -111,8 +126,9 @@ cdef void rearrange(Edited row, Cuts cuts, const uint32_t* ids, uint8_t* scratch
     sizes[:] = [prefix, count - 3 - cuts.suffix, cuts.suffix - prefix]
     sentinels[:] = [ids[0], ids[2], ids[1]]
     memcpy(scratch, row.tokens + cuts.start * width, count * width)
-    for i in range(count if cuts.has_masked else 0):  # the first token goes by the second
-        masked[i] = bit_at(row.no_target, cuts.start + max(0, i - 1))
+    masked[0] = bit_at(row.no_target, bit_of_token(row, cuts.start))
+    for i in range(1, count if cuts.has_masked else 0):
+        masked[i] = bit_at(row.no_target, cuts.start + i - 1)
     for part in range(3):
         if width == 2:
             (<uint16_t*>row.tokens)[at] = sentinels[part]

@@ -122,8 +122,9 @@ class _FillingInTheMiddle(Change):
             )
         if shared := set(self._ids) & set(self._delimiters):
             raise RecipeError(f"{of} has the delimiter, {shared.pop():,}. Give it ids of its own.")
-        may_cut_it = recipe.eot_token_id is None and "wrong_delimiter" not in recipe.allow
-        if may_cut_it and (closing := documents.closing_token()) is not None:
+        has_chats = documents.source.packing == "whole" and all(s.mask for s in documents.spans)
+        is_checked = not has_chats and "wrong_delimiter" not in recipe.allow
+        if is_checked and (closing := documents.closing_token()) not in (None, recipe.eot_token_id):
             raise RecipeError(
                 f"{of} would cut off the id {closing:,}, with which its documents end, so the "
                 "model would not learn to stop. If that is the end-of-text token, give the recipe "

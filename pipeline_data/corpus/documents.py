@@ -180,7 +180,7 @@ class Documents:
             return None
         stops = {*ends.first(_CLOSINGS_LOOKED_AT).tolist(), file.num_tokens} - {0}
         last_tokens = {int(own[0]) for own in in_parallel(lambda n: file.read(n - 1, 1), [*stops])}
-        return last_tokens.pop() if len(last_tokens) == 1 < len(stops) else None
+        return last_tokens.pop() if len(last_tokens) == 1 and len(stops) > 3 else None
 
     def opened_ends(self) -> list[DocumentEnds]:
         open_ends([self], "finding its documents")

@@ -136,6 +136,16 @@ class SourceFiles:
         file_sets.report_zeros([own.file for own in opened if _trains_on_zeros(own)], self.report)
         file_sets.check_dtypes([own.file for own in opened], self._delimiters.ids, self.report)
 
+    def check_training_masks(self, training: Sequence[Opened], held_out: Sequence[Opened]) -> None:
+        masked = next((own.file.path for own in held_out if own.mask), None)
+        if masked and training and not any(own.mask for own in training):
+            message = (
+                f"{masked} of the validation_paths of source {self.source.name!r} has a loss mask, "
+                "but its paths have none, so their prompts would be targets. Name their masks in "
+                "loss_mask_paths."
+            )
+            self.report(doubt("missing_masks", message))
+
     def check_chats(self, opened: Sequence[Opened]) -> None:
         masked = [own for own in opened if own.mask or (own.shard and own.shard.has_mask)]
         # Files that were written alike are found by one pattern, so one stands for them all.

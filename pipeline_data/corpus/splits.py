@@ -122,6 +122,7 @@ def _divide(
     opened, held_out = files.without_blanks(opened), files.without_blanks(held_out)
     if split == "train":
         file_sets.refuse_unused_dtype([own.file for own in opened + held_out], source.dtype)
+        files.check_training_masks(opened, held_out)
     elif source.validation_tokens and source.shuffle == "rows":
         opened = _last_files(files)
     for group in (opened, held_out):

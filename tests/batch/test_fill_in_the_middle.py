@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline_data import FillInTheMiddle, RecipeError, Source
+from pipeline_data import FillInTheMiddle, RecipeError, Source, TokenWriter
 from tests.cli.support import texts
 from tests.corpora import stream_of, write_megatron, write_npy, write_raw
 from tools.specification import ORDER
@@ -174,3 +174,27 @@ def test_it_does_not_cut_off_an_ending_that_the_recipe_forgot(tmp_path, options,
         stream_of(source, **settings)
     assert (stream_of(source, eot_token_id=99, **settings).batch(0).targets == 99).sum() == 16
     assert PRE in stream_of(source, allow="wrong_delimiter", **settings).batch(0).input_ids
+
+
+def masked_documents(folder, tokens, mask, **options):
+    with TokenWriter(folder / "a", vocab_size=100) as writer:
+        for _ in range(100):
+            writer.add(tokens, loss_mask=mask)
+    transforms = [FillInTheMiddle(PRE, MID, SUF, rate=1)]
+    source = Source("a", folder / "a", packing="whole", passes=1, transforms=transforms)
+    return stream_of(source, seq_len=len(tokens), global_batch_size=100, **options).batch(0)
+
+
+@pytest.mark.parametrize("eot_token_id", [None, 2, 3])
+@pytest.mark.parametrize("tail", [[], [9]])
+def test_a_chat_keeps_the_token_that_ends_its_answer(tmp_path, eot_token_id, tail):
+    tokens, mask = [7, 7, 7, *range(10, 20), 2, *tail], [0] * 3 + [1] * 11 + [0] * len(tail)
+    batch = masked_documents(tmp_path, tokens, mask, eot_token_id=eot_token_id)
+    assert (batch.targets[:, 12] == 2).all() and (batch.input_ids[:, 0] == PRE).all()
+    assert not np.isin(batch.targets, [7, 9]).any()
+
+
+def test_a_masked_token_after_the_first_stays_masked(tmp_path):
+    tokens, mask = [1, 99, *range(10, 20), 2], [0, 0] + [1] * 11
+    batch = masked_documents(tmp_path, tokens, mask, bos_token_id=1, eot_token_id=2)
+    assert (batch.input_ids == 99).sum() > 90 and 99 not in batch.targets

@@ -3,10 +3,11 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pipeline_data import ReadOnceDataset, Recipe, Source, TokenFileError, TokenStream
-from tests.corpora import stream_of, write_olmo
+from tests.corpora import stream_of, write_npy, write_olmo
 from tests.corpus.test_masks import MASK, TOKENS, open_instruct
 
 from .support import chats, copy, targets_of, tokenize_chats
@@ -116,3 +117,12 @@ def test_open_instructs_tokens_that_have_left_their_mask(cli, name):
         stream_of(Source("a", name, dtype="uint16"), **settings)
     shutil.copy("oi/labels_mask_part_0000.npy", f"{name}.loss")
     assert targets_of(stream_of(Source("a", name, dtype="uint16"), **settings)) == [*TOKENS[MASK]]
+
+
+def test_masks_for_validation_alone(tmp_path):
+    train, held_out = (write_npy(tmp_path / f"{n}.npy", np.tile([n, n, 5, 0], 9)) for n in (1, 2))
+    mask = write_npy(tmp_path / "mask.npy", np.tile([0, 0, 1, 1], 9), "uint8")
+    source = Source("a", train, validation_paths=held_out, validation_loss_mask_paths=mask)
+    with pytest.raises(TokenFileError, match="its paths have none.*loss_mask_paths"):
+        stream_of(source, eot_token_id=0)
+    assert 1 in stream_of(source, eot_token_id=0, allow="missing_masks").batch(0).targets

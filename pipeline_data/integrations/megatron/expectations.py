@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ...batch.transforms import FillInTheMiddle
 from ...errors import RecipeError
 from ...tokens.recipe import has_segments
 from ...tokens.stream import TokenStream
@@ -132,6 +133,9 @@ class Expectations:
         _streams.check_lasts(stream, self.train.train_iters, "--train-iters or --train-samples")
         is_allowed = self.model.calculate_per_token_loss or "mean_of_means" in stream.recipe.allow
         cause = "loss masks" if _streams.has_loss_masks(stream) else None
+        transforms = (own for source in stream.recipe.sources for own in source.transforms)
+        if not all(isinstance(own, FillInTheMiddle) for own in transforms):
+            cause = cause or "transforms that may take targets away"
         if _streams.pads_before(stream, self.train.train_iters):
             cause = cause or "the padding that fills the last step"
         if cause and not is_allowed:

@@ -19,6 +19,7 @@ from .model import OTHER_CURES, Model
 Method = Callable[..., Any]
 
 _STATE_KEY = "pipeline_data"
+_NEARLY_NONE = 1e-9  # targets
 
 
 def attach(trainer: Any) -> "Attachment":
@@ -80,18 +81,21 @@ class Attachment:
         if rows is None:
             return
         args, loader = trainer.args, getattr(loader, "dl", loader)  # DeepSpeed's SP wraps it
+        given = trainer.eval_dataset
+        datasets = given.values() if isinstance(given, dict) else [given]
+        held_out = [found for found in map(_rows_in, datasets) if found is not None]
+        _check_splits(rows, held_out)
         per_rank = args.train_batch_size * args.gradient_accumulation_steps
         settings.check(rows.stream, args, trainer.get_total_train_batch_size(args) // per_rank)
         per_step = args.gradient_accumulation_steps // trainer.get_sp_size()
         _check_order(loader, per_step, rows.stream.batch_size(0))
+        _check_length(len(loader.dataset), args.max_steps, rows.stream.batch_size(0))
         self._take_over(rows, loader)
         self._loss = self._model.check(rows, loader.collate_fn, training=True)
         if not self._loss.divides_by_count and "mean_of_means" not in rows.stream.recipe.allow:
             settings.check_takes_means(trainer)
-        held_out = trainer.eval_dataset
-        for dataset in held_out.values() if isinstance(held_out, dict) else [held_out]:
-            if (found := _rows_in(dataset)) is not None:  # now, and not hours into the run
-                self._try_evaluation(found, loader.collate_fn)
+        for found in held_out:  # now, and not hours into the run
+            self._try_evaluation(found, loader.collate_fn)
 
     def _try_evaluation(self, rows: StreamDataset, collator: Collator) -> None:
         trainer, before = self._trainer, self.rows
@@ -125,7 +129,9 @@ class Attachment:
             # This model returns a micro-batch's mean, and the trainer takes the mean of those.
             own = torch.stack([_count_targets(batch) for batch in batches]).float().mean()
             mean = trainer.accelerator.reduce(own.to(trainer.args.device), "mean")
-            self._mean_targets = mean / trainer.get_cp_size()
+            self._mean_targets = (mean / trainer.get_cp_size()).clamp(min=_NEARLY_NONE)
+        if isinstance(num_targets, torch.Tensor):  # a step without a target must not give NaN
+            num_targets = num_targets.masked_fill(num_targets == 0, 1)
         return batches, num_targets
 
     def _step(self, name: str, original: Method, *arguments: Any, **keywords: Any) -> Any:
@@ -208,6 +214,30 @@ class _Evaluation:
     def mean(self) -> float:
         total, num_targets = self._accelerator.reduce(torch.stack(self.terms).sum(0), "sum")
         return float(total / num_targets)
+
+
+def _check_splits(rows: StreamDataset, held_out: list[StreamDataset]) -> None:
+    if rows.stream.split != "train":
+        raise RecipeError(
+            "The train_dataset is the validation split. If the two datasets are swapped, pass them "
+            "by name, as train_dataset and eval_dataset."
+        )
+    if any(
+        own.stream.split == "train" and own.stream.recipe == rows.stream.recipe for own in held_out
+    ):
+        raise RecipeError(
+            "The eval_dataset has the rows that are trained on. Make its stream with "
+            'split="validation". To measure the loss on training rows, call trainer.evaluate(rows).'
+        )
+
+
+def _check_length(num_rows: int, max_steps: int, step_rows: int) -> None:
+    """A dataset around ours may have taken its length when `max_steps` was lower."""
+    if num_rows < max_steps * step_rows:
+        raise RecipeError(
+            f"The train_dataset has {num_rows:,} rows, too few for {max_steps:,} steps, so the "
+            "trainer would start it again. Make it anew, with the trainer's arguments."
+        )
 
 
 def _check_order(loader: Any, per_step: int, step_rows: int) -> None:

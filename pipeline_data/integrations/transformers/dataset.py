@@ -84,6 +84,9 @@ class StreamDataset(Dataset[Item]):
             from .attachment import attach
 
             attach(trainer)
+            if getattr(trainer, "train_dataset", None) is self and self.stream.split == "train":
+                # Its arguments may have changed, or be others than this dataset was given.
+                self._length = settings.num_steps(self.stream, trainer.args) * self._step_rows
         return self._length
 
     def __getitem__(self, index: int) -> Item:

@@ -127,6 +127,7 @@ def undisturbed(trainer: Any, *, training: bool) -> Iterator[None]:
     model, device, attributes = trainer.model, trainer.args.device, dict(vars(trainer))
     if hasattr(trainer, "_metrics"):  # TRL's
         trainer._metrics = copy.deepcopy(trainer._metrics)  # noqa: SLF001
+    vars(trainer).setdefault("current_gradient_accumulation_steps", 1)  # each step sets it
     modes = {module: module.training for module in model.modules()}
     buffers = [
         (module, name, buffer, buffer.clone())

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ..._allow import way_round
 from ...errors import RecipeError
 from ...tokens.stream import TokenStream
 from .._streams import has_loss_masks
@@ -83,6 +84,12 @@ def _wrong_steps(stream: TokenStream, args: Any, dp_size: int | None) -> Iterato
     sizes = {s.batch_size for s in schedule.timeline.intervals if s.start_step < end_step}
     if len(sizes) > 1:
         yield "The Trainer has one batch size: remove batch_size_ramp, and phases that change it."
+    is_allowed = args.average_tokens_across_devices or "mean_of_means" in stream.recipe.allow
+    if dp_size and dp_size > 1 and not is_allowed:
+        yield (
+            "Set average_tokens_across_devices=True, or the loss would be the mean of the ranks' "
+            f"means. {way_round('mean_of_means')}"
+        )
     rows = args.train_batch_size * args.gradient_accumulation_steps
     if dp_size and rows * dp_size != stream.batch_size(0):
         yield (

@@ -3,12 +3,13 @@
 import json
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from pipeline_data import FillInTheMiddle, RecipeError, TokenStream
+from pipeline_data import Exclude, FillInTheMiddle, RecipeError, TokenStream
 from pipeline_data.integrations.megatron import expectations, recipe_from_args
 from tests.cli.support import write_bpe
 from tests.corpora import write_megatron
@@ -143,20 +144,30 @@ def test_an_earlier_release_is_refused_where_it_cannot_work(
     tmp_path, monkeypatch, release, changes, message
 ):
     stream = write_recipe(tmp_path)
+    monkeypatch.setattr(expectations, "release", lambda: release)
+    check(monkeypatch, stream)
+    with pytest.raises(RecipeError, match=message):
+        check(monkeypatch, stream, **changes)
+
+
+def check(monkeypatch, stream, **changes):
     args = {"sft": True, "micro_batch_size": 1, "train_iters": 5, "iterations_to_skip": []}
     args |= {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": None}
     args |= {"tensor_model_parallel_size": 2, "create_attention_mask_in_dataloader": False}
-    args |= {"calculate_per_token_loss": False, "variable_seq_lengths": False}
-    monkeypatch.setattr(expectations, "release", lambda: release)
+    args |= {"calculate_per_token_loss": False, "variable_seq_lengths": False} | changes
+    variables = SimpleNamespace(_GLOBAL_ARGS=Namespace(**args))
+    monkeypatch.setitem(sys.modules, "megatron.training.global_vars", variables)
+    expectations.Expectations.of_this_run().check(stream, True, args["micro_batch_size"], 5)
 
-    def check(args):
-        variables = SimpleNamespace(_GLOBAL_ARGS=Namespace(**args))
-        monkeypatch.setitem(sys.modules, "megatron.training.global_vars", variables)
-        expectations.Expectations.of_this_run().check(stream, True, args["micro_batch_size"], 5)
 
-    check(args)
-    with pytest.raises(RecipeError, match=message):
-        check(args | changes)
+def test_a_transform_that_takes_targets_away_needs_the_loss_by_token(tmp_path, monkeypatch):
+    recipe = write_recipe(tmp_path).recipe
+    sources = [replace(source, transforms=[Exclude([0])]) for source in recipe.sources]
+    stream = TokenStream(replace(recipe, sources=sources))
+    monkeypatch.setattr(expectations, "release", lambda: (0, 20))
+    check(monkeypatch, stream, calculate_per_token_loss=True)
+    with pytest.raises(RecipeError, match="With transforms.*--calculate-per-token-loss"):
+        check(monkeypatch, stream)
 
 
 def test_the_flags_of_fill_in_the_middle(prefixes, tmp_path):

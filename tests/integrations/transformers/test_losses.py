@@ -1,16 +1,18 @@
 """A loss or a step of the user's own is right, or an error before the first update."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from pipeline_data import RecipeError
+from pipeline_data import RecipeError, TokenStream
 from tests.integrations.support import write_chats, write_recipe
 
 pytestmark = pytest.mark.slow
 tf = pytest.importorskip("transformers")
 
-from .models import after_one_step, assert_step_is, small, trainer_of  # noqa: E402
+from .models import after_one_step, assert_step_is, small, tokenizer, trainer_of  # noqa: E402
 
 
 @pytest.fixture
@@ -95,3 +97,31 @@ def test_a_last_step_that_is_padded_has_the_loss_of_its_rows(tmp_path, num_rows)
     stream = write_chats(tmp_path, num_rows=num_rows)
     trainer = trainer_of(small(), stream, settings={"max_steps": -1, "num_train_epochs": 1})
     assert_step_is(after_one_step(small(), stream), trainer)
+
+
+@pytest.mark.parametrize("takes_means", [False, True])
+def test_a_step_without_a_target_changes_no_weight(chats, takes_means):
+    class Multiplies(tf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            targets = inputs["shift_labels"]
+            each = F.cross_entropy(model(**inputs).logits.mT, targets.clamp(0), reduction="none")
+            count = (targets >= 0).sum().clamp(min=1) if takes_means else num_items_in_batch
+            return (each * (targets >= 0)).sum() / count
+
+    def no_targets(row):
+        row.is_target[:] = False
+
+    sources = [replace(source, transforms=[no_targets]) for source in chats.recipe.sources]
+    trainer = trainer_of(
+        small(), TokenStream(replace(chats.recipe, sources=sources)), kind=Multiplies
+    )
+    trainer.model_accepts_loss_kwargs = not takes_means
+    assert_step_is((0.0, small().state_dict()), trainer)
+
+
+def test_trl_trains_a_mixture_of_experts_with_its_balancing_loss(chats):
+    trl = pytest.importorskip("trl")
+    more = {"kind": trl.SFTTrainer, "config": trl.SFTConfig, "processing_class": tokenizer()}
+    trainer = trainer_of(small("qwen3_moe"), chats, {"bf16": False}, **more)
+    right, _ = after_one_step(small("qwen3_moe"), chats)
+    assert trainer.train().training_loss == pytest.approx(right, abs=0.01)

@@ -1,13 +1,14 @@
 """transformers' own Trainer takes the stream's steps, on any layout."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from pipeline_data import Phase, PipelineLoader, RecipeError, StateError, TokenStream
-from pipeline_data.integrations.transformers import StreamDataset
+from pipeline_data.integrations.transformers import StreamDataset, settings
 from tests.integrations.support import SEQ_LEN, torchrun, write_chats, write_recipe
 
 pytestmark = pytest.mark.slow
@@ -129,3 +130,45 @@ def test_items_follow_a_change_of_length(tmp_path):
     dataset = StreamDataset(stream, tf.TrainingArguments(tmp_path, **right))
     expected = [row for step in range(5) for row in stream.batch(step).targets.tolist()]
     assert [dataset[i]["shift_labels"].tolist() for i in range(20)] == expected
+
+
+def test_a_raised_max_steps_goes_on_with_new_rows(tmp_path):
+    stream = write_recipe(tmp_path)
+    trainer, seen = models.trainer_of(models.small(), stream, {"save_strategy": "epoch"}), []
+    trainer.train()
+    step = trainer.training_step
+    trainer.training_step = lambda m, batch, *a: (
+        seen.append(batch["input_ids"]) or step(m, batch, *a)
+    )
+    trainer.args.max_steps = 3
+    trainer.train(resume_from_checkpoint=True)
+    assert torch.cat(seen).tolist() == rows_of(stream, [1, 2]).tolist()
+
+
+def test_a_wrapper_that_is_too_short_is_refused(tmp_path):
+    trainer = models.trainer_of(models.small(), write_recipe(tmp_path))
+    trainer.add_callback((rows := trainer.train_dataset).callback())
+    trainer.train_dataset, trainer.args.max_steps = torch.utils.data.Subset(rows, range(8)), 3
+    with pytest.raises(RecipeError, match="8 rows, too few for 3 steps"):
+        trainer.train()
+
+
+def test_a_split_in_the_wrong_place_is_refused(tmp_path):
+    trainer = models.trainer_of(models.small(), write_recipe(tmp_path))
+    rows, held_out = trainer.train_dataset, trainer.eval_dataset
+    trainer.train_dataset, trainer.eval_dataset = held_out, rows
+    with pytest.raises(RecipeError, match="train_dataset is the validation split"):
+        trainer.train()
+    trainer.train_dataset = rows
+    with pytest.raises(RecipeError, match="eval_dataset has the rows that are trained on"):
+        trainer.train()
+    assert trainer.evaluate(rows)["eval_loss"] > 0
+
+
+def test_a_mean_of_the_ranks_means_is_refused(tmp_path):
+    args = tf.TrainingArguments(tmp_path, **models.ONE_STEP | {"gradient_accumulation_steps": 1})
+    args.average_tokens_across_devices = False
+    with mock.patch.object(type(args), "world_size", 2):
+        settings.check(write_recipe(tmp_path, allow="mean_of_means"), args, 2)
+        with pytest.raises(RecipeError, match="Set average_tokens_across_devices=True"):
+            settings.check(write_recipe(tmp_path), args, 2)
