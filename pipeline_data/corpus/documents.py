@@ -34,7 +34,7 @@ DIGEST_CHARACTERS = 8  # of each file in a fingerprint
 
 _DIGEST_BYTES = 6
 _BLOCK_DOCUMENTS = 2**18
-_CLOSINGS_LOOKED_AT = 16
+_TOKENS_LOOKED_AT = 2**18
 _WIDEST_GAP = 2**12  # documents that lie further apart are read apart
 
 
@@ -172,15 +172,19 @@ class Documents:
         return kernels.Exclusion(self.search.kernel, self.spans[0].file_index, shifts, numbers)
 
     def closing_token(self) -> int | None:
-        """The id with which the first documents all end, as far as that is known without a scan."""
+        """The id that ends the first documents, and occurs nowhere else in them."""
         place = max(range(len(self.spans)), key=lambda n: self.spans[n].num_tokens)
         file, stores = self.spans[place].file, stores_for(self.recipe.allow, self.retry_seconds)
         store = stores.of(os.fspath(file), self.source.storage_options)
         if not (ends := self.ends[place] if self.ends else own_ends(store, file)):
             return None
-        stops = {*ends.first(_CLOSINGS_LOOKED_AT).tolist(), file.num_tokens} - {0}
-        last_tokens = {int(own[0]) for own in in_parallel(lambda n: file.read(n - 1, 1), [*stops])}
-        return last_tokens.pop() if len(last_tokens) == 1 and len(stops) > 3 else None
+        tokens = file.read(0, min(file.num_tokens, _TOKENS_LOOKED_AT))
+        stops = np.unique(ends.between(0, len(tokens)))
+        if len(stops) < 3:
+            return None
+        closing = int(tokens[stops[0] - 1])
+        places = np.flatnonzero(tokens[: stops[-1]] == closing)
+        return closing if np.array_equal(places + 1, stops) else None
 
     def opened_ends(self) -> list[DocumentEnds]:
         open_ends([self], "finding its documents")

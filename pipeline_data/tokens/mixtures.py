@@ -79,12 +79,13 @@ def first_weights(recipe: Recipe, size_of: SizeOf) -> Weights:
 def passes_in_proportion(
     earlier: Mapping[str, int], wanted: Weights, sizes: Mapping[str, int]
 ) -> dict[str, float]:
-    """Those nearest to the `wanted` ones whose rows are a multiple of the `earlier` weights.
+    """The `wanted` ones, or the next above whose rows are a multiple of the `earlier` weights.
 
     Scaling all passes alike may not be, because each source's rows are rounded down.
     """
     largest = max(earlier, key=earlier.__getitem__)
-    factor = max(1, round(wanted[largest] * sizes[largest] / earlier[largest]))
+    exact = wanted[largest] * sizes[largest] / earlier[largest]
+    factor = round(exact) if math.isclose(exact, round(exact), rel_tol=0.05) else math.ceil(exact)
     found = {}
     for name, weight in earlier.items():
         scale = 10 ** len(str(sizes[name]))  # so many decimals tell one row from the next

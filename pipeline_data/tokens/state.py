@@ -93,7 +93,8 @@ class History:
         if strict and passes:
             raise StateError(
                 f"{message} All passes must be scaled alike, after they are rounded down to whole "
-                f"rows. The nearest that do so are: {passes}."
+                f"rows. The next that do so are: {passes}. For another mix or length, restore the "
+                f"passes, and add a phase with weights at step {step:,}."
             )
         if strict:
             may_follow_a_fault = not has_tails and any(d.startswith("source") for d in differences)

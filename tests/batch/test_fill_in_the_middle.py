@@ -198,3 +198,9 @@ def test_a_masked_token_after_the_first_stays_masked(tmp_path):
     tokens, mask = [1, 99, *range(10, 20), 2], [0, 0] + [1] * 11
     batch = masked_documents(tmp_path, tokens, mask, bos_token_id=1, eot_token_id=2)
     assert (batch.input_ids == 99).sum() > 90 and 99 not in batch.targets
+
+
+def test_a_line_break_at_the_end_of_every_document_is_no_delimiter(tmp_path):
+    path = write_megatron(tmp_path / "a", np.tile([1, 2, 10, 3, 4, 5, 10], 40), lengths=[7] * 40)
+    source = Source("a", path, packing="whole", transforms=[FillInTheMiddle(PRE, MID, SUF, rate=1)])
+    assert PRE in stream_of(source, seq_len=7).batch(0).input_ids

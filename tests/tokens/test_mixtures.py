@@ -96,18 +96,19 @@ def test_one_more_epoch(sources):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"), [((3, 0.2), (6, 0.4)), ((2, 1), (3, 1.5)), ((1, 0.5), (2, 1))]
+    ("before", "after"),
+    [((3, 0.2), (6, 0.4)), ((2, 1), (3, 1.5)), ((1, 0.5), (2, 1)), ((1, 1), (1.2, 1.2))],
 )
-def test_passes_that_round_to_another_mix_are_told_the_nearest_that_do_not(sources, before, after):
+def test_passes_that_round_to_another_mix_are_told_the_next_that_do_not(sources, before, after):
     def stream(passes):
         return stream_of(*each([sources[0], sources[2]], passes=passes))
 
     first = stream(before)
     state = first.state_at(first.num_steps)
-    with pytest.raises(StateError, match="The nearest that do so") as refusal:
+    with pytest.raises(StateError, match="The next that do so") as refusal:
         stream(after).resume_step(state)
     advised = [float(word) for word in re.findall(r"([\d.]+) for '", str(refusal.value))]
-    assert advised == pytest.approx(after, rel=0.34)
+    assert advised == pytest.approx(after, rel=0.7)
     assert stream(advised).resume_step(state) == first.num_steps < stream(advised).num_steps
 
 

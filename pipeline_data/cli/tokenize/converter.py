@@ -16,6 +16,10 @@ from .arguments import ALLOW_WORDS
 
 Record = dict[str, Any]
 
+# Columns that hold one half of a chat, which must not be trained on without the other.
+QUESTION_KEYS = ("prompt", "instruction", "question", "query", "input")
+ANSWER_KEYS = ("completion", "output", "response", "answer", "chosen")
+
 _ANSWER = re.compile(r"output|answer|response|completion|solution|target|reply", re.IGNORECASE)
 _REJECTED = re.compile(r"(\w+_)?rejected(_\w+)?", re.IGNORECASE)
 

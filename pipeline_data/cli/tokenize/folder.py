@@ -49,6 +49,8 @@ def with_own_defaults(
     if found.is_of_earlier_release:
         own.reads_csv = False
         own.allow = [*own.allow, "mixed_splits", "dropped_thoughts"]
+        if is_text:
+            own.allow.append("dropped_keys")
         shards = [path for path in found.shard_paths(str(out)) if os.path.exists(path)]
         if shards and found.settings.get("--records") == "chat":
             own.date = own.date or datetime.date.fromtimestamp(os.path.getmtime(shards[0]))

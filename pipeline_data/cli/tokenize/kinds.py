@@ -6,15 +6,13 @@ from collections.abc import Collection
 from ..console import CommandError, note
 from .chats.converter import ChatConverter
 from .chats.messages import CHAT_KEYS, MAIN_KEYS, holds_chat
-from .converter import Converter, Record, way_round
+from .converter import ANSWER_KEYS, QUESTION_KEYS, Converter, Record, way_round
 from .ids import IDS_KEYS, IdsConverter, has_mask
 from .text import TextConverter
 
 TELLING_KEYS = ("text", "input_ids", *MAIN_KEYS)  # a file that has one holds records
 KEYS = frozenset([*TELLING_KEYS, *CHAT_KEYS, *IDS_KEYS])
-_QUESTION_KEYS = ("prompt", "instruction", "question", "query")
-_ANSWER_KEYS = ("completion", "output", "response", "answer", "chosen")
-FIRST_RECORD_KEYS = KEYS.union(_QUESTION_KEYS, _ANSWER_KEYS)  # the columns that decide its kind
+FIRST_RECORD_KEYS = KEYS.union(QUESTION_KEYS, ANSWER_KEYS)  # the columns that decide its kind
 
 _CHAT_OPTIONS = ("chat_template", "template_arg", "turns", "date", "prompt_key", "completion_key")
 _KINDS_OF_OPTION = {
@@ -62,8 +60,8 @@ def choose_kind(arguments: argparse.Namespace, first_record: Record) -> str:
 def _refuse_half_a_chat(arguments: argparse.Namespace, record: Record) -> None:
     """The text may be a question whose answer has a key of its own, or the reverse."""
     key = arguments.text_key or "text"
-    is_answer, is_named = key in _ANSWER_KEYS, arguments.text_key or arguments.records
-    for other in _QUESTION_KEYS if is_answer else () if is_named else _ANSWER_KEYS:
+    is_answer, is_named = key in ANSWER_KEYS, arguments.text_key or arguments.records
+    for other in QUESTION_KEYS if is_answer else () if is_named else ANSWER_KEYS:
         text, half = record.get(key), record.get(other)
         if isinstance(text, str) and isinstance(half, str) and half.strip() not in text:
             question, answer = (other, key) if is_answer else (key, other)

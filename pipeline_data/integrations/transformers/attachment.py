@@ -222,12 +222,12 @@ def _check_splits(rows: StreamDataset, held_out: list[StreamDataset]) -> None:
             "The train_dataset is the validation split. If the two datasets are swapped, pass them "
             "by name, as train_dataset and eval_dataset."
         )
-    if any(
-        own.stream.split == "train" and own.stream.recipe == rows.stream.recipe for own in held_out
-    ):
+    trained = rows.stream.split, rows.stream.recipe
+    if held_out and all((own.stream.split, own.stream.recipe) == trained for own in held_out):
         raise RecipeError(
             "The eval_dataset has the rows that are trained on. Make its stream with "
-            'split="validation". To measure the loss on training rows, call trainer.evaluate(rows).'
+            'split="validation". To measure on training rows too, give a dict of both, and make '
+            "the second with arguments that have a small max_steps."
         )
 
 

@@ -307,6 +307,9 @@ GOOD = {"messages": chat("Q", "A")}
         (GOOD | {"documents": [{"text": "D"}]}, "'documents', which would be dropped"),
         ({"prompt": "Add.", "input": "2, 3", "completion": "5"}, "'input', which is not a part"),
         ({"messages": chat("Q", "A", "R"), "completion": "B"}, "'completion', which is not"),
+        ({"messages": chat("Q", "A", "R"), "response": "B"}, "'response', which is not"),
+        ({"messages": chat("", "A")[1:], "question": "Q"}, "'question', which is not"),
+        ({"prompt": "Q", "completion": "A", "history": "Long ago"}, "'history' ('Long ago')"),
         ({"text": "Q", "response": "A"}, "--prompt-key text --completion-key response"),
         (GOOD | {"chosen": "a", "rejected": "b"}, "preferences, as 'rejected'"),
         ({"prompt": "Q", "chosen": "a", "rejected": "b"}, "preferences"),
@@ -348,18 +351,20 @@ def test_chosen_answers_keep_their_questions(cli, prompt, chosen):
     assert "has the question too" in cli.error(*TOKENIZE, *keys, "--out", "twice")
 
 
-def test_named_columns_keep_their_history(cli):
+@pytest.mark.parametrize("history", [[["Q", "A"]], chat("Q", "A")])
+def test_named_columns_keep_their_history(cli, history):
     model = write_model(template())
-    write_records("in", [{"query": "R", "response": "B", "history": [["Q", "A"]], "system": "S"}])
-    cli.ok(*TOKENIZE, "--prompt-key", "query", "--completion-key", "response")
-    right = model.apply_chat_template(chat("Q", "A", "R", "B", system="S"))["input_ids"]
-    assert documents_in("out") == [right] and learnt(model) == [["A<|close|>", "B<|close|>"]]
+    records = [{"query": "R", "label": "no", "history": history, "system": "S"}]
+    write_records("in", [*records, {"query": "R", "label": []}])
+    assert "Left out 1" in cli.ok(*TOKENIZE, "--prompt-key", "query", "--completion-key", "label")
+    right = model.apply_chat_template(chat("Q", "A", "R", "no", system="S"))["input_ids"]
+    assert documents_in("out") == [right] and learnt(model) == [["A<|close|>", "no<|close|>"]]
 
 
 @pytest.mark.parametrize("content", ["", None])
 @pytest.mark.parametrize("functions", [json.dumps([TIDE]), [TIDE]])
 def test_calls_and_tools_that_a_message_holds_verbatim(cli, content, functions):
-    question = chat("Q")[0] | {"functions": functions}
+    question = chat("Q")[0] | {"functions": functions, "function_calls": "", "tools": "[]"}
     answer = {"role": "assistant", "content": content, "function_calls": "moon(day=1)"}
     write_records("in", [{"messages": [question, answer]}])
     write_model(template("m.content ~ (m.function_calls or '')"))

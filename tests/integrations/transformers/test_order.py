@@ -162,7 +162,8 @@ def test_a_split_in_the_wrong_place_is_refused(tmp_path):
     trainer.train_dataset = rows
     with pytest.raises(RecipeError, match="eval_dataset has the rows that are trained on"):
         trainer.train()
-    assert trainer.evaluate(rows)["eval_loss"] > 0
+    trainer.eval_dataset = {"held_out": held_out, "trained": rows}
+    assert trainer.train().global_step == 1 and "eval_trained_loss" in trainer.evaluate()
 
 
 def test_a_mean_of_the_ranks_means_is_refused(tmp_path):

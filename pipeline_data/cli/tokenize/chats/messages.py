@@ -100,19 +100,28 @@ def _prompt_and_rest(
     first, last = next((keys for keys in layouts if record[keys[1]] not in (None, "")), layouts[0])
     if first == last:
         return [], _messages(record, last)
-    history = parsed(record.get("history")) or []
+    history = history_of(record)
     if first == "prompt" and not history:
         return _messages(record, first, "user"), _messages(record, last, "assistant")
-    if not isinstance(history, list) or not all(
-        isinstance(p, list) and len(p) == 2 for p in history
-    ):
-        raise RecordError(f"'history' is {shown(history):.60}, not pairs of question and answer.")
     has_input = first == "instruction" and record.get("input")
     question = joined_text(record, [first, "input"] if has_input else [first])
-    pairs = [*history, [question, joined_text(record, [last])]]
-    return [], [
+    answers = record[last] if first == "prompt" else joined_text(record, [last])
+    answers = _messages({last: answers}, last, "assistant")
+    return [], [*history, {"role": "user", "content": question}, *answers]
+
+
+def history_of(record: Record) -> list[Message]:
+    """The turns before a question that is a string. Nothing, if they have no known form."""
+    history = parsed(record.get("history"))
+    if not isinstance(history, list) or isinstance(record.get("prompt"), list):
+        return []
+    if all(isinstance(entry, dict) and _role_of(entry) for entry in history):
+        return _messages(record, "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        return []
+    return [
         _message({"role": role, "content": text}, "a text of 'history'")
-        for pair in pairs
+        for pair in history
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
 
@@ -166,6 +175,7 @@ def _message(entry: Any, name: str) -> Message:
         for key, value in entry.items()
         if value not in (None, []) and key not in ("role", "from")
         if value != "" or key not in ("tool_calls", "function_call", *THOUGHT_KEYS)
+        if key not in VERBATIM_KEYS or parsed(value)
     }
     calls = [message.pop(key) for key in ("function_call", "tool_calls") if key in message]
     is_answer_without_text = calls or any(key in message for key in (*THOUGHT_KEYS, *VERBATIM_KEYS))

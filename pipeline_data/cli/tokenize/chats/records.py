@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection
 
 from ..converter import (
+    ANSWER_KEYS,
+    QUESTION_KEYS,
     Record,
     WrongInputError,
     is_rejected,
@@ -15,7 +17,7 @@ from ..converter import (
     way_round,
 )
 from .flags import FLAGS, as_flag, has_loss, unknown_flag
-from .messages import CHAT_KEYS, LIST_KEYS, Chat, holds_chat, joined_text, read_chat
+from .messages import CHAT_KEYS, LIST_KEYS, Chat, history_of, holds_chat, joined_text, read_chat
 
 _MEDIA = re.compile(r"(image|video|audio)s?")
 _OF_TOKENS = re.compile(r"labels|loss_(weights|masks?)|(labels?|assistant|completion)_masks?")
@@ -34,7 +36,7 @@ class ChatRecords:
 
     def wants(self, key: str) -> bool:
         is_refused = is_rejected(key) or _MEDIA.fullmatch(key) or _OF_TOKENS.fullmatch(key)
-        return key in CHAT_KEYS or key in self._named or bool(is_refused)
+        return key in (*CHAT_KEYS, *QUESTION_KEYS, *ANSWER_KEYS, *self._named) or bool(is_refused)
 
     def check_keys(self, keys: Collection[str]) -> None:
         if absent := [key for key in self._named if key not in keys]:
@@ -76,7 +78,8 @@ class ChatRecords:
 
     def _refuse_preferences(self, record: Record) -> None:
         for key, value in record.items():
-            if key in ("label", "kto_tag") and as_flag(value) is not None:
+            is_label = key in ("label", "kto_tag") and key not in self._named
+            if is_label and as_flag(value) is not None:
                 if str(value).lower() in ("true", "false"):
                     raise preferences(key)
                 if "dropped_keys" not in self._allow:
@@ -115,7 +118,8 @@ class ChatRecords:
 
 
 def _begins_with_question(record: Record, key: str) -> bool:
-    return read_chat({key: record[key]}, [key]).answers[:1] != [0]
+    roles = (message["role"] for message in read_chat({key: record[key]}, [key]).messages)
+    return next((role for role in roles if role != "system"), None) == "user"
 
 
 def _what_is_lost(record: Record, chat: Chat, list_keys: Collection[str]) -> str | None:
@@ -132,11 +136,16 @@ def _what_is_lost(record: Record, chat: Chat, list_keys: Collection[str]) -> str
     keys = []
     if not any(map(record.get, list_keys)):
         keys.append("input")
+        if parsed(record.get("history")) and not history_of(record):
+            return (
+                f"its 'history' ({shown(record['history']):.60}) would be dropped. That must be "
+                "pairs of question and answer, or messages, before a question that is a string."
+            )
     elif "user" not in roles:
-        keys += ["prompt", "instruction"]
+        keys += QUESTION_KEYS
     elif roles[-1] != "assistant":
-        keys += ["completion", "output"]
-    for key in keys:
+        keys += ANSWER_KEYS
+    for key in (key for key in keys if key not in list_keys):
         text = str(record.get(key) or "").strip()
         if text and not any(text in message["content"] for message in chat.messages):
             return (
