@@ -20,6 +20,7 @@ from ..formats.indexes import own_ends
 from ..formats.token_file import TokenFile
 from ..order.schedule import Numbers
 from ..storage.arrays import FileArray
+from ..storage.cached import CachedStore
 from ..storage.ranges import DEFAULT_OPTIONS, Fetched, FileTable, Miss, ReadOptions, read_ranges
 from ..storage.waiting import in_parallel
 from .masks import Mask
@@ -174,9 +175,9 @@ class Documents:
     def closing_token(self) -> int | None:
         """The id that ends the first documents, and occurs nowhere else in them."""
         place = max(range(len(self.spans)), key=lambda n: self.spans[n].num_tokens)
-        file, stores = self.spans[place].file, stores_for(self.recipe.allow, self.retry_seconds)
-        store = stores.of(os.fspath(file), self.source.storage_options)
-        if not (ends := self.ends[place] if self.ends else own_ends(store, file)):
+        file = self.spans[place].file
+        ends = self.ends[place] if self.ends else own_ends(self.store_of(os.fspath(file)), file)
+        if not ends:
             return None
         tokens = file.read(0, min(file.num_tokens, _TOKENS_LOOKED_AT))
         stops = np.unique(ends.between(0, len(tokens)))
@@ -185,6 +186,11 @@ class Documents:
         closing = int(tokens[stops[0] - 1])
         places = np.flatnonzero(tokens[: stops[-1]] == closing)
         return closing if np.array_equal(places + 1, stops) else None
+
+    def store_of(self, path: str) -> CachedStore:
+        """For a side file that is opened after the source's own files."""
+        stores = stores_for(self.recipe.allow, self.retry_seconds)
+        return stores.of(path, self.source.storage_options)
 
     def opened_ends(self) -> list[DocumentEnds]:
         open_ends([self], "finding its documents")

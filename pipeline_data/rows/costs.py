@@ -8,7 +8,6 @@ from posixpath import basename, join
 import numpy as np
 
 from ..corpus.documents import open_ends, tag
-from ..corpus.source_files import stores_for
 from ..formats.costs_file import CostTable, read_costs
 from ..order.balance import Costs
 from ..order.schedule import Draws
@@ -75,8 +74,7 @@ def side_file_of(rows: Rows) -> tuple[CachedStore, str]:
     source, recipe, first = rows.source, rows.recipe, os.fspath(rows.documents.spans[0].file)
     ending = f".{rows.seq_len}.{tag([rows.fingerprint(), recipe.delimiters])[1:]}.costs"
     path = (join(source.index_dir, basename(first)) if source.index_dir else first) + ending
-    stores = stores_for(recipe.allow, rows.documents.retry_seconds)
-    return stores.of(path, source.storage_options), path
+    return rows.documents.store_of(path), path
 
 
 def computed(rows: Rows) -> CostTable:

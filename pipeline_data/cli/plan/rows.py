@@ -66,10 +66,10 @@ def _from_rows(stream: TokenStream, source: int, steps: range, numbers: Numbers)
     finder, reader = stream.finder_at(steps.start), stream.reader_at(steps.start)
     starts = sorted({steps.start, *(max(steps.start, change.start_step) for change in changes)})
     draws, shares = draws_of(source, numbers), []
+    plan = finder.plan(draws, _OPTIONS)
     batch = empty_batch(len(numbers), finder.seq_len, ("targets",))
     for step in starts:
         options = _OPTIONS._replace(tally=(tally := Counter[str]()))
-        plan = finder.plan(draws, _OPTIONS)
         edits = stream.changes.edits(step, draws, plan, options)
         reader.read_and_assemble(plan, reader.rule.outputs(batch, len(numbers)), options, edits)
         shares.append(float(np.mean(batch.targets != IGNORED_TARGET)))

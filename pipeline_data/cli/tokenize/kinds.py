@@ -60,10 +60,12 @@ def choose_kind(arguments: argparse.Namespace, first_record: Record) -> str:
 def _refuse_half_a_chat(arguments: argparse.Namespace, record: Record) -> None:
     """The text may be a question whose answer has a key of its own, or the reverse."""
     key = arguments.text_key or "text"
-    is_answer, is_named = key in ANSWER_KEYS, arguments.text_key or arguments.records
-    for other in QUESTION_KEYS if is_answer else () if is_named else ANSWER_KEYS:
-        text, half = record.get(key), record.get(other)
-        if isinstance(text, str) and isinstance(half, str) and half.strip() not in text:
+    text, is_answer = record.get(key), key in ANSWER_KEYS
+    is_named = arguments.text_key or arguments.records
+    if not isinstance(text, str) or (is_named and not is_answer):
+        return
+    for other in QUESTION_KEYS if is_answer else ANSWER_KEYS:
+        if isinstance(half := record.get(other), str) and half.strip() not in text:
             question, answer = (other, key) if is_answer else (key, other)
             raise CommandError(
                 f"The records have {other!r} beside {key!r}, and it would be dropped. For "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ...batch.reader import Edits
+from ...batch.reader import Edits, TokenFiles
 from ...rows.plan import Plan
 from ...storage.ranges import ReadOptions, cancel
 from ...tokens.stream import TokenStream
@@ -40,6 +40,7 @@ def look_ahead(
     def tokens_of(step: int) -> int:
         return stream.batch_size(step) * stream.seq_len_at(step)
 
+    files, max_requests = stream.token_files, stream.max_requests
     waiting: deque[tuple[int, Future[Begun]]] = deque()
     tokens_ahead, most_tokens = 0, 1  # in tokens, so that a phase with larger steps has fewer ahead
     try:
@@ -55,7 +56,7 @@ def look_ahead(
                 yield waiting[0][0], waiting[0][1].result
                 taken, begun = waiting.popleft()
                 tokens_ahead -= tokens_of(taken)
-                most_tokens = tokens_of(taken) * _depth_after(begun.result(), stream)
+                most_tokens = tokens_of(taken) * _depth_after(begun.result(), files, max_requests)
         while waiting:
             yield waiting[0][0], waiting[0][1].result
             waiting.popleft()
@@ -64,13 +65,13 @@ def look_ahead(
             future.add_done_callback(_abandon)
 
 
-def _depth_after(begun: Begun, stream: TokenStream) -> int:
+def _depth_after(begun: Begun, files: TokenFiles, max_requests: int) -> int:
     """Enough steps like this one to keep twice as many requests waiting as may be in flight."""
     num_requests = max(1, len(begun.options.requests or ()))
-    wanted = max(2 * stream.max_requests // num_requests + 1, _STEPS_AHEAD[0])
+    wanted = min(max(2 * max_requests // num_requests + 1, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
     held = _PIECE_BYTES * len(begun.plan.row) + _REQUEST_BYTES * num_requests
-    held += stream.token_files.stored_bytes(begun.plan) + begun.index_bytes
-    return min(wanted, _STEPS_AHEAD[-1], max(2, _MOST_BYTES_AHEAD // held))
+    held += files.stored_bytes(begun.plan) + begun.index_bytes
+    return min(wanted, max(2, _MOST_BYTES_AHEAD // held))
 
 
 def _abandon(future: Future[Begun]) -> None:

@@ -51,9 +51,8 @@ class ChatRecords:
         if self._prompt_keys:
             record = self._with_usual_keys(record)
         chat = read_chat(record, self._list_keys)
-        fault = _what_is_lost(record, chat, self._list_keys)
-        if fault and "dropped_keys" not in self._allow:
-            raise _dropped(fault)
+        if "dropped_keys" not in self._allow:
+            _refuse_lost_keys(record, chat, self._list_keys)
         if "dropped_text" not in self._allow:
             _refuse_second_system(record, chat)
         if not self._record_has_loss(record):
@@ -122,22 +121,24 @@ def _begins_with_question(record: Record, key: str) -> bool:
     return next((role for role in roles if role != "system"), None) == "user"
 
 
-def _what_is_lost(record: Record, chat: Chat, list_keys: Collection[str]) -> str | None:
+def _refuse_lost_keys(record: Record, chat: Chat, list_keys: Collection[str]) -> None:
     """A part of the record that belongs to its chat, but that its layout has no place for."""
     for number in chat.answers:
         if key := unknown_flag(chat.messages[number]):
-            return (
+            raise _dropped(
                 f"message {number + 1} has {key!r}, which may say that it has no loss. Give such "
                 'answers "weight": 0, and remove that key.'
             )
     if isinstance(documents := parsed(record.get("documents")), list) and documents:
-        return "it has 'documents', which would be dropped. Move them into 'chat_template_kwargs'."
+        raise _dropped(
+            "it has 'documents', which would be dropped. Move them into 'chat_template_kwargs'."
+        )
     roles = [message["role"] for message in chat.messages]
     keys = []
     if not any(map(record.get, list_keys)):
         keys.append("input")
         if parsed(record.get("history")) and not history_of(record):
-            return (
+            raise _dropped(
                 f"its 'history' ({shown(record['history']):.60}) would be dropped. That must be "
                 "pairs of question and answer, or messages, before a question that is a string."
             )
@@ -148,12 +149,11 @@ def _what_is_lost(record: Record, chat: Chat, list_keys: Collection[str]) -> str
     for key in (key for key in keys if key not in list_keys):
         text = str(record.get(key) or "").strip()
         if text and not any(text in message["content"] for message in chat.messages):
-            return (
+            raise _dropped(
                 f"it has {key!r}, which is not a part of its chat and would be dropped. Put it "
                 "there, or name all columns of a question with --prompt-key, and its answer with "
                 "--completion-key."
             )
-    return None
 
 
 def _is_numbers(value: object) -> bool:

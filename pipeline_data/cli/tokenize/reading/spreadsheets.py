@@ -63,9 +63,10 @@ def read_csv(
 
 def _are_several_rows(cells: list[str]) -> bool:
     """Whether each of its lines is a whole row, as in a TSV whose quotes are only text."""
+    if len(cells) < 2 or not any("\n" in cell for cell in cells):
+        return False
     lines = "\t".join(cells).split("\n")
-    is_whole = (line.count("\t") == len(cells) - 1 and line[:1] != "\t" for line in lines)
-    return len(lines) > 1 and len(cells) > 1 and all(is_whole)
+    return all(line.count("\t") == len(cells) - 1 and line[:1] != "\t" for line in lines)
 
 
 def _lines(file: InputFile, max_line_bytes: int) -> Iterator[str]:
